@@ -1,0 +1,39 @@
+VERSION := 0.1.0
+BUILD ?= build
+CFLAGS ?= -O2 -g
+PKG_CONFIG ?= pkg-config
+
+CORE_PACKAGES := libcjson libzip liblz4 blosc libzstd zlib
+# Contraction would fuse a multiply and an add, and so change the bits of an average.
+AVGFS_CFLAGS = -std=c11 -D_GNU_SOURCE -D_FILE_OFFSET_BITS=64 -DAVGFS_VERSION='"$(VERSION)"' -Iinclude -pthread \
+	-ffp-contract=off -Wall -Wextra -Wshadow $(if $(WERROR),-Werror) \
+	$(patsubst -I%,-isystem %,$(shell $(PKG_CONFIG) --silence-errors --cflags $(CORE_PACKAGES) fuse3))
+CORE_LIBS = $(shell $(PKG_CONFIG) --libs $(CORE_PACKAGES)) -lm -pthread
+FUSE_LIBS = $(shell $(PKG_CONFIG) --libs fuse3)
+
+SOURCES := $(sort $(wildcard src/*/*.c src/*/*/*.c))
+PROGRAM_SOURCES := $(filter src/cli/% src/fuse/%,$(SOURCES))
+CORE_SOURCES := $(filter-out $(PROGRAM_SOURCES),$(SOURCES))
+CORE := $(BUILD)/libavgfs.a
+
+.PHONY: all clean
+all: $(BUILD)/avgfs
+
+$(BUILD)/avgfs: $(PROGRAM_SOURCES:%.c=$(BUILD)/%.o) $(CORE)
+	$(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ $(FUSE_LIBS) $(CORE_LIBS)
+
+# Appending keeps objects of one name from different folders.
+$(CORE): $(CORE_SOURCES:%.c=$(BUILD)/%.o)
+	@rm -f $@
+	@$(AR) qcs $@ $^
+
+$(BUILD)/%.o: %.c
+	@mkdir -p $(@D)
+	@echo "  CC $<"
+	@$(CC) $(AVGFS_CFLAGS) $(CPPFLAGS) $(CFLAGS) -MMD -MP -c -o $@ $<
+
+clean:
+	rm -rf $(BUILD)
+
+-include $(SOURCES:%.c=$(BUILD)/%.d)
+include $(wildcard tests/*.mk tests/*/*.mk .packaging/*.mk)
