@@ -1,0 +1,76 @@
+/* Byte sources: anything with a size and a positioned read. Immutable, thread-safe, and owned by an arena. */
+#pragma once
+
+#include "avgfs/arena.h"
+#include "avgfs/cache.h"
+
+typedef struct Bytes Bytes;
+
+/* One thread's reading: the files that it touched, and the decoded chunks that it holds. */
+typedef struct Reading Reading;
+
+typedef struct {
+    Error *(*read)(const Bytes *bytes, Reading *reading, uint64_t offset, size_t length, void *out);
+    /* The rest are optional. */
+    Error *(*borrow)(const Bytes *bytes, Reading *reading, uint64_t offset, size_t length, const void **data);
+    void (*advise)(const Bytes *bytes, uint64_t offset, uint64_t length);
+} BytesOps;
+
+struct Bytes {
+    const BytesOps *ops;
+    uint64_t size;
+    const char *name; /* for messages: a path, or "archive:member" */
+};
+
+/* All of the range or an error; the range is checked. */
+MUST_USE Error *bytes_read(const Bytes *bytes, Reading *reading, uint64_t offset, size_t length, void *out);
+/* The range without a copy, or NULL in *data where bytes_read is needed. It stays valid until reading_verify, or
+ * until the next read or borrow in the same slot. It may be unaligned. */
+MUST_USE Error *bytes_borrow(const Bytes *bytes, Reading *reading, uint64_t offset, size_t length, const void **data);
+/* Starts I/O for a range that will be read soon. */
+void bytes_advise(const Bytes *bytes, uint64_t offset, uint64_t length);
+/* The whole source, with a NUL after it. More than limit bytes are refused. */
+MUST_USE Error *bytes_load(Arena *arena, const Bytes *bytes, Reading *reading, uint64_t limit, char **data);
+
+/* data is not copied. The first form is by value, for the stack. */
+typedef struct {
+    Bytes bytes;
+    const uint8_t *data;
+} MemoryBytes;
+MemoryBytes bytes_of_memory(const char *name, const void *data, size_t size);
+const Bytes *bytes_memory(Arena *arena, const char *name, const void *data, size_t size);
+/* Refuses a range that passes the end. name may be NULL for the parent's. */
+MUST_USE Error *bytes_range(Arena *arena, const Bytes *parent, uint64_t offset, uint64_t length, const char *name,
+                            const Bytes **out);
+/* Parts end to end. The array is copied. */
+MUST_USE Error *bytes_chain(Arena *arena, const Bytes *const *parts, size_t count, const Bytes **out);
+
+/* Bytes that are decoded whole on first use and then live in the cache. */
+typedef Error *(*Decode)(void *context, Reading *reading, uint8_t *out, size_t size);
+typedef struct {
+    Bytes bytes;
+    CacheKey key;
+    Decode decode;
+    void *context;
+} DecodedBytes;
+/* By value, so that it can sit on the stack for one read. A size over MAX_CHUNK_BYTES is refused when read, but a
+ * reader should refuse it before mounting. What is borrowed outlives the struct. */
+DecodedBytes bytes_decoded(const char *name, uint64_t size, CacheKey key, Decode decode, void *context);
+
+/* NULL without memory. */
+Reading *reading_new(Cache *cache);
+void reading_free(Reading *reading);
+void reading_cleanup(Reading **reading);
+Cache *reading_cache(const Reading *reading);
+/* Each slot keeps the last decoded chunk read in it, even beyond the cache's budget. A mix gives each term a slot. */
+MUST_USE Error *reading_use_slot(Reading *reading, size_t slot);
+/* Lets go of the chunks that the slots hold. */
+void reading_drop_chunks(Reading *reading);
+/* Fails if a file that was read since the last call has changed. Nothing read may be shown before this passes. */
+MUST_USE Error *reading_verify(Reading *reading);
+/* Source bytes read since the last call. */
+uint64_t reading_take_count(Reading *reading);
+
+/* A buffer for each purpose, 64-aligned and reused. Growing it loses its content. NULL without memory. */
+typedef enum { SCRATCH_TERMS, SCRATCH_POINTERS, SCRATCH_CLIPPED, SCRATCH_SPAN, SCRATCH_KINDS } ScratchKind;
+void *reading_scratch(Reading *reading, ScratchKind kind, size_t size);

@@ -1,0 +1,87 @@
+/* One checkpoint, as a reader found it: named tensors, the files around them, and its step. A catalog does not depend
+ * on any option, and is immutable once read, so all views share it. */
+#pragma once
+
+#include "avgfs/store.h"
+#include "avgfs/tensor.h"
+
+typedef struct Format Format;
+
+/* One file of a file format: a whole model, or a shard of one. */
+typedef struct {
+    const char *name; /* in its folder */
+    const Bytes *bytes;
+    void *detail; /* the format's */
+} WeightFile;
+
+typedef struct {
+    /* Dotted, from the top of the file or store: "state_dict.fc.weight". Unique in its part. */
+    const char *name;
+    /* The first key of the name where the tensor lies in a nested container, else NULL. Roots are chosen by it. */
+    const char *top;
+    const Tensor *tensor; /* NULL if opaque */
+    const char *opaque;   /* what it is, if it can only be kept: "sparse", "quantised" */
+    /* Copies on further tensor-parallel ranks, averaged with it. */
+    const Tensor *const *replicas;
+    size_t replica_count;
+    bool is_train_state; /* beyond what key_is_train_state(top) says */
+    DType shown_dtype;   /* where it differs from the tensor's; the dtype option overrides it */
+    WeightFile *file;    /* NULL in a folder format */
+    void *origin;        /* the format's */
+} Entry;
+
+/* One model in a checkpoint: a file, a set of shards, or a store. */
+typedef struct {
+    const Format *format;
+    const char *folder; /* in the view, and unless a reader moves it, in the checkpoint */
+    /* Put before names to make ids, and so pairs parts across sources. NULL gives "folder/", or "folder/file/" where
+     * the folder has several parts. */
+    const char *qualifier;
+    VEC(WeightFile *) files;
+    const char *index_name; /* of a sharded part: "model.safetensors.index.json" */
+    VEC(Entry) entries;
+    bool all_weights; /* no root is looked for: everything but training state is a weight, under its full name */
+    void *detail;     /* the format's */
+} Part;
+
+typedef struct {
+    const char *path;
+    const Bytes *bytes;
+    bool is_train_state;
+    const Part *owner; /* if set, shown only while that part keeps its format */
+} SideFile;
+
+typedef struct {
+    const char *path, *reason;
+} HiddenFile;
+
+#define NO_STEP (-1)
+
+typedef struct Catalog {
+    Arena *arena;
+    const char *path;      /* absolute */
+    const char *file_name; /* if the checkpoint is one file, an archive too; else NULL */
+    const Format *archive; /* the format that unpacked it, or NULL */
+    const Format *layout;  /* a format whose read_folder took the whole checkpoint may note itself here */
+    void *detail;          /* layout's */
+    VEC(Part *) parts;
+    VEC(SideFile) side_files;
+    VEC(HiddenFile) hidden;
+    Strings warnings;
+    const char *load_path;  /* inside the view, if not the top or the one file */
+    int64_t step;           /* from the checkpoint's own state, or NO_STEP */
+    bool hides_train_state; /* by default */
+    bool is_own_export;     /* never set by readers */
+    size_t entry_count;
+    StoreFacts facts;
+} Catalog;
+
+Catalog *catalog_new(Arena *arena, const char *path);
+Part *catalog_add_part(Catalog *catalog, const Format *format, const char *folder);
+/* Refuses more than MAX_TENSORS. The entry's strings are not copied. */
+MUST_USE Error *catalog_add_entry(Catalog *catalog, Part *part, Entry entry);
+void catalog_hide(Catalog *catalog, const char *path, const char *reason);
+const SideFile *catalog_side_file(const Catalog *catalog, const char *path);
+
+/* Whether a top-level key holds optimiser, scheduler or RNG state. */
+bool key_is_train_state(const char *key);

@@ -1,0 +1,91 @@
+/* A format is a reader, to a catalog, and a writer, from mixes to virtual files. src/format/table.c lists them all. */
+#pragma once
+
+#include "avgfs/catalog.h"
+#include "avgfs/options.h"
+#include "avgfs/tree.h"
+
+/* A checkpoint being read. */
+typedef struct {
+    Catalog *catalog;
+    Arena *arena; /* the catalog's */
+    Store *store; /* the checkpoint's folder or archive */
+    Reading *reading;
+} Scan;
+
+typedef enum { FATE_AVERAGED, FATE_COPIED, FATE_DROPPED } Fate;
+typedef enum { ROLE_WEIGHT, ROLE_TRAIN_STATE, ROLE_OTHER } Role;
+
+/* One tensor of the view. */
+typedef struct {
+    const char *id;
+    const char *name;   /* for a flat or converted file: counted from its root, without the part's qualifier */
+    const Entry *entry; /* the template's; another source's if is_added */
+    const Mix *mix;     /* NULL if dropped or opaque. Tied tensors have the same pointer */
+    const char *root;   /* the prefix of entry->name that is its root; "" for the whole object; NULL unless a weight */
+    const char *reason;
+    const char *file; /* where it ended up; writers of folders may set it */
+    Fate fate;
+    Role role;
+    bool is_added; /* the template lacks it. A native writer adds it under root, as name */
+} Output;
+
+/* A part, or one shard of it, being written. */
+typedef struct {
+    Arena *arena; /* the view's */
+    Reading *reading;
+    const Options *options;
+    const Catalog *template;
+    const Part *part;
+    /* The part keeps its format and structure: outputs has every entry (of template_file, in a file format) in order,
+     * dropped ones too, then the added ones. Otherwise it is a flat list of tensors that all have a mix. */
+    bool is_native;
+    const WeightFile *template_file; /* where the part has this format, else NULL. For a flat job it is the first */
+    Output *const *outputs;
+    size_t output_count;
+    bool hide_train_state; /* so leave out what else lies under keys for which key_is_train_state holds */
+    Strings *warnings;     /* grows in arena */
+} WriteJob;
+
+#define PROBE_BYTES 512
+
+/* A format fills in the groups that apply to it. */
+struct Format {
+    const char *name; /* as the format option spells it */
+
+    /* Files and archives are recognised by content. head is the first PROBE_BYTES, padded with zeros. */
+    bool (*recognise)(Scan *scan, const Bytes *bytes, const uint8_t *head);
+    const char *extension; /* ".safetensors" */
+
+    /* A file format. Sharding and index files are handled for it. */
+    const char *folder_file; /* its name in a model folder: "model.safetensors" */
+    Error *(*read_file)(Scan *scan, Part *part, WeightFile *file);
+    Error *(*write_file)(const WriteJob *job, VFile *out);
+
+    /* A folder format. is_folder looks at names alone, and is asked about each folder from the top down. read_folder
+     * claims the items that it deals with; the rest are scanned as usual. */
+    bool (*is_folder)(Store *store, const char *folder, const Listing *listing);
+    Error *(*read_folder)(Scan *scan, const char *folder, Listing *listing);
+    Error *(*write_folder)(const WriteJob *job, Tree *tree, const char *folder);
+
+    /* An archive, scanned as a folder. Without pack, its view is that folder. */
+    Error *(*unpack)(Scan *scan, const Bytes *bytes, Store **store);
+    Error *(*pack)(Arena *arena, const Tree *contents, VFile *out);
+    /* Converting to it: the format and name of the weights inside. */
+    const Format *inner_format;
+    const char *inner_file;
+};
+
+/* NULL past the end. Earlier formats win. */
+const Format *format_at(size_t index);
+const Format *format_named(const char *name);
+
+/* Reads one checkpoint, a file or a folder, into arena. path is absolute. */
+MUST_USE Error *catalog_read(Arena *arena, const char *path, StoreRules rules, Reading *reading, Catalog **catalog);
+/* The side files of a folder or archive, which need hold no weights; or one plain file. */
+MUST_USE Error *catalog_read_assets(Arena *arena, const char *path, StoreRules rules, Reading *reading,
+                                    Catalog **catalog);
+
+/* For folder formats: a file of any file format as a part of its own, and a file or whole folder passed through. */
+MUST_USE Error *scan_weight_file(Scan *scan, const char *path, Part **part);
+MUST_USE Error *scan_side_files(Scan *scan, const char *path, bool is_folder, bool is_train_state, const Part *owner);

@@ -1,0 +1,43 @@
+/* One output tensor: weighted terms of one shape, a divisor and an output dtype. */
+#pragma once
+
+#include "avgfs/kernel.h"
+#include "avgfs/tensor.h"
+
+typedef enum {
+    MIX_AVERAGE,      /* the kernel's formula; complex by component */
+    MIX_COPY,         /* the one term's bits, in its own dtype */
+    MIX_INTEGER_SUM,  /* unweighted; overflow is an error */
+    MIX_INTEGER_MEAN, /* unweighted; rounds down */
+} MixOp;
+
+typedef struct {
+    MixOp op;
+    DType dtype;
+    size_t term_count;
+    const Tensor *const *terms;
+    const double *weights; /* MIX_AVERAGE only, as is the divisor */
+    double divisor;
+} Mix;
+
+static inline unsigned mix_rank(const Mix *mix) {
+    return mix->terms[0]->rank;
+}
+
+static inline const uint64_t *mix_shape(const Mix *mix) {
+    return mix->terms[0]->shape;
+}
+
+/* Bytes in a box of the output; NULL is all of it. */
+uint64_t mix_size(const Mix *mix, const Box *box);
+/* The unit in which a box is best computed and cached: MIX_BLOCK_BYTES, or more where small reads are dear
+ * (transposed or compressed sources). A multiple of the element size. */
+#define MIX_BLOCK_BYTES (128 * KIB)
+uint64_t mix_block_size(const Mix *mix, const Box *box);
+
+/* Bytes [offset, offset + length) of a box of the output, in C order; whole elements only. The box may overhang the
+ * shape, and is all zero bits there. The caller then calls reading_verify. */
+MUST_USE Error *mix_compute(const Mix *mix, const Kernel *kernel, Reading *reading, const Box *box, uint64_t offset,
+                            size_t length, void *out);
+/* Starts source I/O for such a range, where that is cheap to tell. */
+void mix_advise(const Mix *mix, const Box *box, uint64_t offset, uint64_t length);

@@ -1,0 +1,105 @@
+/* One table of options for four spellings: --last 5, -o last=5, "last": 5 in a recipe, and @last:5 in a path. */
+#pragma once
+
+#include "avgfs/arena.h"
+#include "avgfs/dtype.h"
+
+typedef enum {
+    OPTION_MIN_STEP,
+    OPTION_MAX_STEP,
+    OPTION_EVERY,
+    OPTION_LAST,
+    OPTION_STEPS,
+    OPTION_PICK,
+    OPTION_BEST,
+    OPTION_METRIC,
+    OPTION_WEIGHTS,
+    OPTION_NO_NORMALIZE,
+    OPTION_INTS,
+    OPTION_MISSING,
+    OPTION_KEEP,
+    OPTION_DROP,
+    OPTION_ROOT,
+    OPTION_BARE,
+    OPTION_TRAIN_STATE,
+    OPTION_TEMPLATE,
+    OPTION_FORMAT,
+    OPTION_DTYPE,
+    OPTION_SHARD_SIZE,
+    OPTION_NAME,
+    OPTION_ASSETS,
+    OPTION_LAYOUT,
+    OPTION_TP,
+    OPTION_PP,
+    OPTION_RELEASE,
+    OPTION_TP_RULE,
+    OPTION_CACHE,
+    OPTION_THREADS,
+    OPTION_CPU,
+    OPTION_FOLLOW,
+    OPTION_VIEW_IDLE,
+    OPTION_COUNT
+} OptionId;
+
+enum {
+    OPTION_SELECTS = 1, /* settled by a saved recipe's list of sources and weights */
+    OPTION_REPEATS = 2,
+    OPTION_NAMES_FILE = 4, /* not accepted in a view path, nor is the next */
+    OPTION_MOUNT_WIDE = 8,
+};
+
+typedef struct {
+    const char *name;
+    const char *argument; /* for help: "N", or choices as "a|b". NULL for a flag */
+    const char *help;
+    unsigned flags;
+} OptionInfo;
+
+typedef enum { INTS_TEMPLATE, INTS_SUM, INTS_MEAN, INTS_ERROR } IntsMode;
+typedef enum { WEIGHTS_UNIFORM, WEIGHTS_LIST, WEIGHTS_RAMP, WEIGHTS_EMA, WEIGHTS_WSM } WeightsKind;
+typedef enum { WSM_LINEAR, WSM_COSINE, WSM_SQRT } WsmCurve;
+typedef VEC(int64_t) Counts;
+typedef VEC(double) Numbers;
+
+typedef struct {
+    WeightsKind kind;
+    Numbers list;
+    double decay;
+    WsmCurve curve;
+} Weighting;
+
+#define SHARD_BY_LAYER UINT64_MAX
+
+/* {0} gives no option. A field is 0 or NULL unless its option was given. */
+typedef struct {
+    Strings given[OPTION_COUNT]; /* each option's values, as spelled */
+    int64_t min_step, max_step, every, last, best;
+    Counts steps, pick;
+    const char *metric;
+    bool metric_is_max;
+    Weighting weighting;
+    bool no_normalize;
+    IntsMode ints;
+    bool missing_present, bare, hide_train_state;
+    int64_t template;
+    const char *format, *name, *layout, *cpu;
+    DType dtype;
+    uint64_t shard_size, cache;
+    int64_t tp, pp, threads, view_idle;
+    bool release, follow;
+} Options;
+
+static inline bool options_has(const Options *options, OptionId id) {
+    return options->given[id].count > 0;
+}
+
+const OptionInfo *option_info(OptionId id);
+bool option_exists(const char *name);
+/* An unknown name is a usage error that suggests the nearest. "_" may stand for "-". */
+MUST_USE Error *option_find(const char *name, OptionId *id);
+/* value is NULL for a flag, or "true" or "false". It is copied. */
+MUST_USE Error *options_set(Arena *arena, Options *options, OptionId id, const char *value);
+/* base with overrides on top. last, steps, pick and best replace one another, and drop an inherited list of weights. */
+MUST_USE Error *options_merge(Arena *arena, const Options *base, const Options *overrides, Options *merged);
+/* One folder name such as "@last:5@weights:ema:0.9". */
+MUST_USE Error *options_from_path(Arena *arena, const char *name, Options *options);

@@ -1,0 +1,40 @@
+/* One run of avgfs: the sources, the cache, and the views made from them. It knows nothing of FUSE. */
+#pragma once
+
+#include "avgfs/options.h"
+#include "avgfs/view.h"
+
+typedef struct Session Session;
+
+/* All of it must outlive the session. */
+typedef struct {
+    Options options;
+    Strings sources; /* as typed */
+    /* Absolute, with links resolved; NULL without a mount. Never scanned, and the start of the path in `latest`. */
+    const char *mount_point;
+    bool shared;      /* other users can read the mount */
+    bool single_file; /* for export: show a folder's model as one file, without its side files */
+    /* The command's text before and after its sources, quoted for a shell, to print it again in recipe order. */
+    const char *command_head, *command_tail;
+} SessionRequest;
+
+/* Finds and checks the sources and builds the session's own view. Leaves no thread running, so a fork may follow. */
+MUST_USE Error *session_open(const SessionRequest *request, Session **session);
+/* Starts prefetch, the expiry of views and, with follow, the watch. The threads inherit the caller's signal mask. */
+MUST_USE Error *session_start(Session *session);
+/* Every view must have been released. */
+void session_close(Session *session);
+void session_cleanup(Session **session);
+
+/* The rest is thread-safe. Views are returned retained, and one that is retained never expires. */
+View *session_root(Session *session);
+/* name starts with "@". May block while the view is made. */
+MUST_USE Error *session_view_named(Session *session, const char *name, View **view);
+/* NULL once it has expired. Counts as a use. */
+View *session_view_by_id(Session *session, uint64_t id);
+
+/* Adds a line to .avgfs/errors.log, and frees the error. */
+void session_log(Session *session, Error *error);
+size_t session_thread_count(const Session *session);
+/* Absolute paths of everything that the session reads from: each checkpoint, recipe file and asset. */
+Strings session_source_paths(Session *session, Arena *arena);

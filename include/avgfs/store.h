@@ -1,0 +1,50 @@
+/* A read-only tree of named byte sources: a folder on disk, or the members of an archive. Paths are relative to its
+ * top, which is "". */
+#pragma once
+
+#include "avgfs/bytes.h"
+
+typedef struct Store Store;
+
+typedef struct {
+    const char *name;
+    bool is_folder;
+    bool claimed; /* for readers: a format has dealt with it */
+} StoreItem;
+typedef VEC(StoreItem) Listing;
+
+/* bytes is NULL where the file is absent, and is valid only during the call. */
+typedef Error *(*StoreVisitor)(void *context, Reading *reading, const Bytes *bytes);
+
+/* In natural order. */
+MUST_USE Error *store_list(Store *store, Arena *arena, const char *folder, Listing *listing);
+bool store_has_file(Store *store, const char *path);
+/* Held open for as long as the store lives, so it survives deletion. */
+MUST_USE Error *store_open(Store *store, const char *path, const Bytes **bytes);
+/* For files too many to hold open; the only call that is thread-safe. A file that changed after the store was opened
+ * is an error, and so is an absent one whose nearest folder changed. The file is verified after the visit. Decoded
+ * bytes made from it during the visit are verified before they are cached. */
+MUST_USE Error *store_visit(Store *store, Reading *reading, const char *path, StoreVisitor visitor, void *context);
+/* The full name of a path, for messages. */
+const char *store_name(const Store *store, Arena *arena, const char *path);
+
+/* What is known of the files that a store on disk has opened. */
+typedef struct {
+    uint64_t size;
+    int64_t newest_ns;
+    bool is_public; /* anyone may reach and read them all */
+} StoreFacts;
+
+typedef struct {
+    bool shared;       /* other users can read the mount */
+    const char *avoid; /* a mount point of ours, never to be touched; or NULL */
+} StoreRules;
+
+MUST_USE Error *store_on_disk(Arena *arena, const char *folder, StoreRules rules, Store **store);
+StoreFacts store_facts(const Store *store);
+
+Store *store_for_archive(Arena *arena, const char *name);
+/* A leading "./" is dropped, an unsafe path is refused, and a repeated one replaces the earlier. */
+MUST_USE Error *store_add_member(Store *archive, const char *path, const Bytes *bytes);
+
+StoreItem *listing_find(const Listing *listing, const char *name);
