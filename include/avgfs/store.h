@@ -42,6 +42,8 @@ typedef struct {
 
 MUST_USE Error *store_on_disk(Arena *arena, const char *folder, StoreRules rules, Store **store);
 StoreFacts store_facts(const Store *store);
+/* Files are stamped by a coarse clock. After this, any change is stamped later than the stores that are open. */
+void store_wait_for_clock(void);
 
 Store *store_for_archive(Arena *arena, const char *name);
 /* A leading "./" is dropped, an unsafe path is refused, and a repeated one replaces the earlier. */

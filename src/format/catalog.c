@@ -1,0 +1,43 @@
+#include "avgfs/catalog.h"
+
+#include "avgfs/text.h"
+
+Catalog *catalog_new(Arena *arena, const char *path) {
+    Catalog *catalog = NEW(arena, Catalog);
+    *catalog = (Catalog){.arena = arena, .path = arena_string(arena, path), .step = NO_STEP};
+    return catalog;
+}
+
+Part *catalog_add_part(Catalog *catalog, const Format *format, const char *folder) {
+    Part *part = NEW(catalog->arena, Part);
+    *part = (Part){.format = format, .folder = arena_string(catalog->arena, folder)};
+    VEC_PUSH(catalog->arena, &catalog->parts, part);
+    return part;
+}
+
+Error *catalog_add_entry(Catalog *catalog, Part *part, Entry entry) {
+    if (++catalog->entry_count > MAX_TENSORS)
+        return error_new("%s: more than the limit of 1,000,000 tensors", catalog->path);
+    VEC_PUSH(catalog->arena, &part->entries, entry);
+    return NULL;
+}
+
+void catalog_hide(Catalog *catalog, const char *path, const char *reason) {
+    VEC_PUSH(catalog->arena, &catalog->hidden, (HiddenFile){arena_string(catalog->arena, path), reason});
+}
+
+const SideFile *catalog_side_file(const Catalog *catalog, const char *path) {
+    FOR_EACH (file, catalog->side_files) {
+        if (string_equal(file->path, path))
+            return file;
+    }
+    return NULL;
+}
+
+bool key_is_train_state(const char *key) {
+    return key &&
+           string_matches(key, "optim optim_* optimizer* optimiser* *_optimizer *_optimizer_state opt opt_state* "
+                               "opt_param_scheduler scheduler* lr_scheduler* *_scheduler *_scheduler_state* "
+                               "scaler scaler_state* *_scaler *rng_state* rng rng_* random_state* "
+                               "MixedPrecision* native_amp_scaling_state");
+}

@@ -1,0 +1,243 @@
+#include "avgfs/cache.h"
+
+#include "avgfs/map.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Charged for each entry, so that many tiny ones cannot outgrow the budget. */
+enum { ENTRY_OVERHEAD = 192, FIRST_BUCKETS = 1024, DATA_ALIGNMENT = 64 };
+
+typedef struct Link {
+    struct Link *older, *newer;
+} Link;
+
+struct CacheEntry {
+    Link link; /* first, so that a link is its entry; in a list only while unpinned */
+    CacheEntry *chain;
+    CacheKey key;
+    uint8_t *data;
+    size_t size, used;
+    unsigned pins;
+    bool is_filling;
+    Error *failure;
+};
+
+struct Cache {
+    pthread_mutex_t lock;
+    pthread_cond_t filled;
+    CacheEntry **buckets;
+    size_t bucket_count, entry_count;
+    /* The kernel keeps the pages that it was served, so what was read through goes before what is still awaited. */
+    Link spent, awaited;
+    uint64_t budget, last_owner;
+    CacheCounts counts;
+};
+
+static void list_remove(Link *link) {
+    link->older->newer = link->newer;
+    link->newer->older = link->older;
+}
+
+static void list_add_newest(Link *list, Link *link) {
+    *link = (Link){list->older, list};
+    list->older->newer = link;
+    list->older = link;
+}
+
+Cache *cache_new(uint64_t budget) {
+    Cache *cache = calloc(1, sizeof *cache);
+    CacheEntry **buckets = calloc(FIRST_BUCKETS, sizeof(CacheEntry *));
+    if (!cache || !buckets) {
+        free(cache);
+        free(buckets);
+        return NULL;
+    }
+    pthread_mutex_init(&cache->lock, NULL);
+    pthread_cond_init(&cache->filled, NULL);
+    cache->buckets = buckets;
+    cache->bucket_count = FIRST_BUCKETS;
+    cache->spent = (Link){&cache->spent, &cache->spent};
+    cache->awaited = (Link){&cache->awaited, &cache->awaited};
+    cache->budget = budget;
+    return cache;
+}
+
+static void free_chain(CacheEntry *entry) {
+    for (CacheEntry *next; entry; entry = next) {
+        next = entry->chain;
+        error_free(entry->failure);
+        free(entry->data);
+        free(entry);
+    }
+}
+
+void cache_free(Cache *cache) {
+    if (!cache)
+        return;
+    for (size_t i = 0; i < cache->bucket_count; i++)
+        free_chain(cache->buckets[i]);
+    pthread_cond_destroy(&cache->filled);
+    pthread_mutex_destroy(&cache->lock);
+    free(cache->buckets);
+    free(cache);
+}
+
+uint64_t cache_new_owner(Cache *cache) {
+    pthread_mutex_lock(&cache->lock);
+    uint64_t owner = ++cache->last_owner;
+    pthread_mutex_unlock(&cache->lock);
+    return owner;
+}
+
+static CacheEntry **find(const Cache *cache, const CacheKey *key) {
+    CacheEntry **place = &cache->buckets[hash_bytes(key, sizeof *key) & (cache->bucket_count - 1)];
+    while (*place && memcmp(&(*place)->key, key, sizeof *key) != 0)
+        place = &(*place)->chain;
+    return place;
+}
+
+/* Without memory the chains just get longer. */
+static void grow_table(Cache *cache) {
+    CacheEntry **old = cache->buckets, **buckets = calloc(cache->bucket_count * 2, sizeof(CacheEntry *));
+    if (!buckets)
+        return;
+    size_t old_count = cache->bucket_count;
+    cache->buckets = buckets;
+    cache->bucket_count *= 2;
+    for (size_t i = 0; i < old_count; i++) {
+        for (CacheEntry *entry = old[i], *next; entry; entry = next) {
+            next = STEAL(entry->chain);
+            *find(cache, &entry->key) = entry;
+        }
+    }
+    free(old);
+}
+
+static void forget(Cache *cache, CacheEntry *entry) {
+    *find(cache, &entry->key) = STEAL(entry->chain);
+    cache->entry_count--;
+    cache->counts.bytes -= entry->size + ENTRY_OVERHEAD;
+}
+
+/* Returns the evicted entries as a chain, to be freed outside the lock. */
+static CacheEntry *trim(Cache *cache) {
+    CacheEntry *evicted = NULL;
+    while (cache->counts.bytes > cache->budget) {
+        Link *list = cache->spent.newer != &cache->spent ? &cache->spent : &cache->awaited;
+        if (list->newer == list)
+            break;
+        CacheEntry *oldest = (CacheEntry *)list->newer;
+        list_remove(&oldest->link);
+        forget(cache, oldest);
+        cache->counts.evictions++;
+        oldest->chain = evicted;
+        evicted = oldest;
+    }
+    return evicted;
+}
+
+/* Fresh memory costs a fault for each page, so an evicted buffer of the same size is used again. */
+static uint8_t *take_buffer(CacheEntry *evicted, size_t size) {
+    void *data = NULL;
+    for (CacheEntry *entry = evicted; entry && !data; entry = entry->chain) {
+        if (entry->size == size)
+            data = STEAL(entry->data);
+    }
+    free_chain(evicted);
+    if (!data && posix_memalign(&data, DATA_ALIGNMENT, size ? size : 1) != 0)
+        return NULL;
+    return data;
+}
+
+/* This and the next are entered with the lock, and leave without it. */
+static Error *await_fill(Cache *cache, CacheEntry *entry) {
+    if (entry->pins++ == 0)
+        list_remove(&entry->link);
+    cache->counts.hits++;
+    while (entry->is_filling)
+        pthread_cond_wait(&cache->filled, &cache->lock);
+    pthread_mutex_unlock(&cache->lock);
+    return entry->failure ? error_copy(entry->failure) : NULL;
+}
+
+static Error *fill_entry(Cache *cache, CacheEntry *entry, CacheFill fill, void *context) {
+    cache->counts.misses++;
+    cache->counts.bytes += entry->size + ENTRY_OVERHEAD;
+    if (++cache->entry_count > cache->bucket_count)
+        grow_table(cache);
+    CacheEntry *evicted = trim(cache);
+    pthread_mutex_unlock(&cache->lock);
+
+    entry->data = take_buffer(evicted, entry->size);
+    Error *error = entry->data ? fill(context, entry->data, entry->size) : error_no_memory();
+
+    pthread_mutex_lock(&cache->lock);
+    entry->is_filling = false;
+    if (error) {
+        entry->failure = error_copy(error);
+        forget(cache, entry);
+    }
+    if (entry->pins > 1)
+        pthread_cond_broadcast(&cache->filled);
+    pthread_mutex_unlock(&cache->lock);
+    return error;
+}
+
+Error *cache_acquire(Cache *cache, CacheKey key, size_t size, CacheFill fill, void *context, CacheEntry **entry) {
+    pthread_mutex_lock(&cache->lock);
+    CacheEntry **place = find(cache, &key), *found = *place;
+    Error *error;
+    if (found) {
+        error = await_fill(cache, found);
+    } else {
+        found = *place = malloc(sizeof *found);
+        if (!found) {
+            pthread_mutex_unlock(&cache->lock);
+            return error_no_memory();
+        }
+        *found = (CacheEntry){.key = key, .size = size, .pins = 1, .is_filling = true};
+        error = fill_entry(cache, found, fill, context);
+    }
+    if (error)
+        cache_release(cache, found, 0);
+    else
+        *entry = found;
+    return error;
+}
+
+const uint8_t *cache_data(const CacheEntry *entry) {
+    return entry->data;
+}
+
+void cache_release(Cache *cache, CacheEntry *entry, size_t used) {
+    CacheEntry *unwanted = NULL;
+    pthread_mutex_lock(&cache->lock);
+    entry->used += used;
+    if (--entry->pins == 0 && entry->failure) {
+        unwanted = entry;
+    } else if (entry->pins == 0) {
+        bool is_spent = entry->used >= entry->size;
+        if (is_spent)
+            entry->used = 0;
+        list_add_newest(is_spent ? &cache->spent : &cache->awaited, &entry->link);
+        unwanted = trim(cache);
+    }
+    pthread_mutex_unlock(&cache->lock);
+    free_chain(unwanted);
+}
+
+bool cache_holds(Cache *cache, CacheKey key) {
+    pthread_mutex_lock(&cache->lock);
+    bool holds = *find(cache, &key) != NULL;
+    pthread_mutex_unlock(&cache->lock);
+    return holds;
+}
+
+CacheCounts cache_counts(Cache *cache) {
+    pthread_mutex_lock(&cache->lock);
+    CacheCounts counts = cache->counts;
+    pthread_mutex_unlock(&cache->lock);
+    return counts;
+}

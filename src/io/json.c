@@ -1,0 +1,160 @@
+/* Parsing with cJSON, after making the text into something that it reads safely. */
+#include "avgfs/json.h"
+
+#include <math.h>
+#include <pthread.h>
+#include <string.h>
+
+/* A node of cJSON's costs about 100 bytes, however short its text. */
+#define MAX_VALUES 4000000
+
+Span json_skip_mark(Span text) {
+    bool has_mark = text.length >= 3 && !memcmp(text.start, "\xef\xbb\xbf", 3);
+    return has_mark ? (Span){text.start + 3, text.length - 3} : text;
+}
+
+Error *json_syntax_error(Span text, const char *at) {
+    size_t line = 1, column = 1;
+    for (const char *scan = text.start; scan < at; scan++) {
+        line += *scan == '\n';
+        column = *scan == '\n' ? 1 : column + ((*scan & 0xc0) != 0x80);
+    }
+    return error_new("not valid JSON at line %zu, column %zu", line, column);
+}
+
+typedef struct {
+    Arena *arena;
+    Span original;
+    char *edited; /* a copy, made at the first edit */
+} Repair;
+
+static void overwrite(Repair *repair, size_t at, const char *replacement) {
+    if (!repair->edited)
+        repair->edited = arena_copy(repair->arena, repair->original.start, repair->original.length);
+    memcpy(repair->edited + at, replacement, strlen(replacement));
+}
+
+static bool stands_at(Span text, size_t at, const char *word) {
+    return strlen(word) <= text.length - at && !memcmp(text.start + at, word, strlen(word));
+}
+
+static bool is_surrogate_at(Span text, size_t at, const char *second_digits) {
+    return text.length - at >= 6 && stands_at(text, at, "\\u") && (text.start[at + 2] | 0x20) == 'd' &&
+           text.start[at + 3] && strchr(second_digits, text.start[at + 3]);
+}
+
+/* Returns the place of the closing quote. Python writes lone surrogates, which cJSON refuses. */
+static size_t repair_string(Repair *repair, size_t at) {
+    Span text = repair->original;
+    for (at++; at < text.length && text.start[at] != '"'; at++) {
+        if (text.start[at] != '\\')
+            continue;
+        if (is_surrogate_at(text, at, "89abAB") && is_surrogate_at(text, at + 6, "cdefCDEF"))
+            at += 6;
+        else if (is_surrogate_at(text, at, "89abcdefABCDEF"))
+            overwrite(repair, at, "\\ufffd");
+        at++;
+    }
+    return at;
+}
+
+/* Every replacement has the length of what it replaces, so that positions in errors stay true. */
+static Error *repair_text(Repair *repair) {
+    Span text = repair->original;
+    size_t values = 0, depth = 0;
+    for (size_t at = 0; at < text.length; at++) {
+        char byte = text.start[at];
+        if (byte == '"')
+            at = repair_string(repair, at);
+        else if (byte == 'N' && stands_at(text, at, "NaN"))
+            overwrite(repair, at, "\"\x01\"");
+        else if (byte == 'I' && stands_at(text, at, "Infinity"))
+            overwrite(repair, at, "1e999999");
+        else if (byte == ']' || byte == '}')
+            depth -= depth > 0;
+        else if ((byte == '[' || byte == '{') && ++depth > MAX_NESTING)
+            return error_new("JSON nested deeper than the limit of 1,000");
+        if ((byte == ',' || byte == '[' || byte == '{') && ++values > MAX_VALUES)
+            return error_new("more than the limit of 4,000,000 JSON values");
+    }
+    return NULL;
+}
+
+static void restore_nans(cJSON *item) {
+    for (; item; item = item->next) {
+        if (cJSON_IsString(item) && string_equal(item->valuestring, "\x01"))
+            item->type = cJSON_NULL;
+        restore_nans(item->child);
+    }
+}
+
+static void delete_tree(void *root) {
+    cJSON_Delete(root);
+}
+
+Error *json_parse(Arena *arena, Span text, const cJSON **root) {
+    /* cJSON notes its last error in a global. */
+    static pthread_mutex_t one_at_a_time = PTHREAD_MUTEX_INITIALIZER;
+    if (text.length > MAX_JSON_BYTES)
+        return error_new("more than the limit of 100 MB of JSON");
+    if (text.length >= 2 && (!memcmp(text.start, "\xff\xfe", 2) || !memcmp(text.start, "\xfe\xff", 2)))
+        return error_new("it is UTF-16 text; save it as UTF-8");
+    Repair repair = {arena, json_skip_mark(text), NULL};
+    TRY(repair_text(&repair));
+    text = (Span){repair.edited ? repair.edited : repair.original.start, repair.original.length};
+
+    const char *stop = text.start, *end = text.start + text.length;
+    pthread_mutex_lock(&one_at_a_time);
+    cJSON *tree = cJSON_ParseWithLengthOpts(text.start, text.length, &stop, false);
+    pthread_mutex_unlock(&one_at_a_time);
+    if (!tree)
+        return json_syntax_error(text, stop);
+    arena_defer(arena, delete_tree, tree);
+    while (stop < end && *stop && strchr(" \t\r\n", *stop))
+        stop++;
+    if (stop != end)
+        return json_syntax_error(text, stop);
+    if (repair.edited)
+        restore_nans(tree);
+    *root = tree;
+    return NULL;
+}
+
+Error *json_read(Arena *arena, const Bytes *bytes, Reading *reading, const cJSON **root, Span *text) {
+    char *data;
+    TRY(bytes_load(arena, bytes, reading, MAX_JSON_BYTES, &data));
+    if (text)
+        *text = (Span){data, bytes->size};
+    TRY_IN(json_parse(arena, (Span){data, bytes->size}, root), "%s", bytes->name);
+    return NULL;
+}
+
+const cJSON *json_get(const cJSON *object, const char *key) {
+    return cJSON_IsObject(object) ? cJSON_GetObjectItemCaseSensitive(object, key) : NULL;
+}
+
+const char *json_get_string(const cJSON *object, const char *key) {
+    const cJSON *item = json_get(object, key);
+    return item && cJSON_IsString(item) ? item->valuestring : NULL;
+}
+
+bool json_to_count(const cJSON *item, uint64_t *value) {
+    if (!item || !cJSON_IsNumber(item) || !(item->valuedouble >= 0 && item->valuedouble <= 0x1p53) ||
+        item->valuedouble != floor(item->valuedouble))
+        return false;
+    *value = (uint64_t)item->valuedouble;
+    return true;
+}
+
+Error *json_to_shape(const cJSON *item, uint64_t *shape, unsigned *rank) {
+    if (!item || !cJSON_IsArray(item))
+        return error_new("a shape is missing, or is not a list");
+    *rank = 0;
+    for (const cJSON *size = item->child; size; size = size->next) {
+        if (*rank == MAX_RANK)
+            return error_new("a shape's rank is over the limit of %d", MAX_RANK);
+        if (!json_to_count(size, &shape[(*rank)++]))
+            return error_new("a shape holds something that is not a size");
+    }
+    return NULL;
+}

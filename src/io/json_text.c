@@ -1,0 +1,173 @@
+/* JSON as text: finding members without parsing them, editing one, and writing. */
+#include "avgfs/json.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+typedef struct {
+    const char *at, *end;
+} Cursor;
+
+static bool is_space(char byte) {
+    return byte == ' ' || byte == '\n' || byte == '\r' || byte == '\t';
+}
+
+/* The next byte that is not space, or NUL at the end. */
+static char peek(Cursor *cursor) {
+    while (cursor->at < cursor->end && is_space(*cursor->at))
+        cursor->at++;
+    return (char)(cursor->at < cursor->end ? *cursor->at : 0);
+}
+
+static bool take(Cursor *cursor, char byte) {
+    if (peek(cursor) != byte)
+        return false;
+    cursor->at++;
+    return true;
+}
+
+static bool skip_string(Cursor *cursor) {
+    for (const char *at = cursor->at + 1; at < cursor->end; at++) {
+        if (*at == '"') {
+            cursor->at = at + 1;
+            return true;
+        }
+        at += *at == '\\' && at + 1 < cursor->end;
+    }
+    return false;
+}
+
+/* Finds where a value ends; whoever parses it checks the rest. */
+static bool skip_value(Cursor *cursor) {
+    const char *start = cursor->at;
+    size_t depth = 0;
+    while (cursor->at < cursor->end) {
+        char byte = *cursor->at;
+        bool closes = byte == '}' || byte == ']';
+        if (depth == 0 && (closes || byte == ',' || is_space(byte)))
+            break;
+        if (byte != '"')
+            cursor->at++;
+        else if (!skip_string(cursor))
+            return false;
+        depth += byte == '{' || byte == '[';
+        depth -= closes;
+    }
+    return depth == 0 && cursor->at != start;
+}
+
+static Error *decode_key(Arena *arena, Span quoted, const char **key) {
+    bool has_nul = memchr(quoted.start, '\0', quoted.length);
+    if (!has_nul && !memchr(quoted.start, '\\', quoted.length)) {
+        *key = arena_substring(arena, quoted.start + 1, quoted.length - 2);
+        return NULL;
+    }
+    for (size_t i = 0; i + 6 < quoted.length; i += quoted.start[i] == '\\' ? 2 : 1)
+        has_nul |= !memcmp(quoted.start + i, "\\u0000", 6);
+    if (has_nul)
+        return error_new("the name %.*s holds a NUL character", (int)min_u64(quoted.length, 200), quoted.start);
+    AUTO(arena) Arena *scratch = arena_new();
+    const cJSON *string;
+    TRY(json_parse(scratch, quoted, &string));
+    *key = arena_string(arena, string->valuestring);
+    return NULL;
+}
+
+Error *json_each_member(Arena *arena, Span object, JsonMemberVisitor visit, void *context) {
+    object = json_skip_mark(object);
+    Cursor cursor = {object.start, object.start + object.length};
+    if (!take(&cursor, '{'))
+        return json_syntax_error(object, cursor.at);
+    for (bool is_first = true; !take(&cursor, '}'); is_first = false) {
+        if ((!is_first && !take(&cursor, ',')) || peek(&cursor) != '"')
+            return json_syntax_error(object, cursor.at);
+        Span quoted = {cursor.at, 0};
+        if (!skip_string(&cursor))
+            return json_syntax_error(object, cursor.at);
+        quoted.length = (size_t)(cursor.at - quoted.start);
+        if (!take(&cursor, ':') || !peek(&cursor))
+            return json_syntax_error(object, cursor.at);
+        const char *start = cursor.at, *key = NULL;
+        if (!skip_value(&cursor))
+            return json_syntax_error(object, cursor.at);
+        TRY(decode_key(arena, quoted, &key));
+        TRY(visit(context, key, (Span){start, (size_t)(cursor.at - start)}));
+    }
+    peek(&cursor);
+    return cursor.at == cursor.end ? NULL : json_syntax_error(object, cursor.at);
+}
+
+typedef struct {
+    const char *key;
+    Span found, last;
+} Search;
+
+static Error *note_member(void *context, const char *key, Span value) {
+    Search *search = context;
+    search->last = value;
+    if (string_equal(key, search->key))
+        search->found = value;
+    return NULL;
+}
+
+Error *json_find_member(Arena *arena, Span object, const char *key, Span *value) {
+    Search search = {.key = key};
+    TRY(json_each_member(arena, object, note_member, &search));
+    *value = search.found;
+    return NULL;
+}
+
+Error *json_set_member(Arena *arena, Span object, const char *key, const char *value, Span *edited) {
+    Search search = {.key = key};
+    TRY(json_each_member(arena, object, note_member, &search));
+    Span place = search.found;
+    if (!place.start && search.last.start)
+        place.start = search.last.start + search.last.length;
+    else if (!place.start)
+        place.start = (const char *)memchr(object.start, '{', object.length) + 1;
+    Text text = {.arena = arena};
+    text_append(&text, object.start, (size_t)(place.start - object.start));
+    if (!search.found.start) {
+        text_add(&text, search.last.start ? ",\n  " : "\n  ");
+        json_quote(&text, key);
+        text_add(&text, ": ");
+    }
+    text_add(&text, value);
+    const char *rest = place.start + place.length;
+    text_append(&text, rest, (size_t)(object.start + object.length - rest));
+    *edited = (Span){text.data, text.length};
+    return NULL;
+}
+
+static uint32_t code_point(const char *sequence, size_t length) {
+    uint32_t code = (unsigned char)sequence[0] & (length == 1 ? 0x7fU : 0x7fU >> length);
+    for (size_t i = 1; i < length; i++)
+        code = code << 6 | ((unsigned char)sequence[i] & 0x3fU);
+    return code;
+}
+
+void json_quote(Text *text, const char *string) {
+    text_add(text, "\"");
+    while (*string) {
+        const char *start = string;
+        for (size_t length; *string != '"' && *string != '\\' && (length = utf8_printable(string));)
+            string += length;
+        text_append(text, start, (size_t)(string - start));
+        if (!*string)
+            break;
+        size_t length = utf8_sequence(string);
+        if (*string == '"' || *string == '\\')
+            text_format(text, "\\%c", *string);
+        else
+            text_format(text, "\\u%04x", length ? code_point(string, length) : 0xfffd);
+        string += length ? length : 1;
+    }
+    text_add(text, "\"");
+}
+
+void json_add_shape(Text *text, const uint64_t *shape, unsigned rank) {
+    text_add(text, "[");
+    for (unsigned axis = 0; axis < rank; axis++)
+        text_format(text, "%s%" PRIu64, axis ? "," : "", shape[axis]);
+    text_add(text, "]");
+}

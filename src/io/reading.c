@@ -1,0 +1,235 @@
+#include "file.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct {
+    File *file;
+    bool is_mapped;
+} Touch;
+
+typedef struct {
+    CacheEntry *chunk;
+    CacheKey key;
+    size_t used;
+} Slot;
+
+struct Reading {
+    Cache *cache;
+    Touch *touches;
+    size_t touch_count, touch_capacity;
+    Slot *slots;
+    size_t slot_count, slot;
+    void *scratch[SCRATCH_KINDS];
+    size_t scratch_size[SCRATCH_KINDS];
+    uint64_t source_bytes;
+};
+
+/* A signal handler has no argument to tell it whose mappings this thread is reading. */
+static _Thread_local Reading *borrower;
+
+static void on_bus_error(int number, siginfo_t *info, void *context) {
+    (void)context;
+    int saved_errno = errno;
+    for (size_t i = 0; borrower && i < borrower->touch_count; i++) {
+        if (file_absorb_fault(borrower->touches[i].file, info->si_addr)) {
+            errno = saved_errno;
+            return;
+        }
+    }
+    signal(number, SIG_DFL);
+    raise(number);
+}
+
+bool reading_catch_faults(void) {
+    struct sigaction action = {.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO};
+    return sigaction(SIGBUS, &action, NULL) == 0;
+}
+
+/* A blocked SIGBUS kills the process whatever its handler, and threads are often started with all signals blocked. */
+static void become_borrower(Reading *reading) {
+    static _Thread_local bool is_unblocked;
+    borrower = reading;
+    if (is_unblocked)
+        return;
+    sigset_t signals;
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGBUS);
+    is_unblocked = pthread_sigmask(SIG_UNBLOCK, &signals, NULL) == 0;
+}
+
+Reading *reading_new(Cache *cache) {
+    Reading *reading = calloc(1, sizeof *reading);
+    Slot *first_slot = calloc(1, sizeof *first_slot);
+    if (!reading || !first_slot) {
+        free(reading);
+        free(first_slot);
+        return NULL;
+    }
+    *reading = (Reading){.cache = cache, .slots = first_slot, .slot_count = 1};
+    return reading;
+}
+
+void reading_free(Reading *reading) {
+    if (!reading)
+        return;
+    if (borrower == reading)
+        borrower = NULL;
+    reading_drop_chunks(reading);
+    for (size_t i = 0; i < SCRATCH_KINDS; i++)
+        free(reading->scratch[i]);
+    free(reading->touches);
+    free(reading->slots);
+    free(reading);
+}
+
+void reading_cleanup(Reading **reading) {
+    reading_free(*reading);
+}
+
+Cache *reading_cache(const Reading *reading) {
+    return reading->cache;
+}
+
+void *reading_scratch(Reading *reading, ScratchKind kind, size_t size) {
+    if (reading->scratch[kind] && size <= reading->scratch_size[kind])
+        return reading->scratch[kind];
+    free(STEAL(reading->scratch[kind]));
+    reading->scratch_size[kind] = size;
+    if (posix_memalign(&reading->scratch[kind], 64, size ? size : 1) != 0)
+        reading->scratch[kind] = NULL;
+    return reading->scratch[kind];
+}
+
+static Touch *find_touch(const Reading *reading, const File *file) {
+    for (size_t i = reading->touch_count; i-- > 0;) {
+        if (reading->touches[i].file == file)
+            return &reading->touches[i];
+    }
+    return NULL;
+}
+
+Error *reading_touch(Reading *reading, File *file, size_t length, bool is_mapped) {
+    reading->source_bytes += length;
+    if (is_mapped)
+        become_borrower(reading);
+    Touch *touch = find_touch(reading, file);
+    if (touch) {
+        touch->is_mapped |= is_mapped;
+        return NULL;
+    }
+    if (reading->touch_count == reading->touch_capacity) {
+        size_t capacity = reading->touch_capacity * 2 + 16;
+        Touch *touches = realloc(reading->touches, capacity * sizeof *touches);
+        if (!touches)
+            return error_no_memory();
+        reading->touches = touches;
+        reading->touch_capacity = capacity;
+    }
+    reading->touches[reading->touch_count++] = (Touch){file, is_mapped};
+    return NULL;
+}
+
+Error *reading_forget(Reading *reading, File *file) {
+    Touch *touch = find_touch(reading, file);
+    if (!touch)
+        return NULL;
+    *touch = reading->touches[--reading->touch_count];
+    return file_verify(file, false);
+}
+
+static Error *verify_touched(const Reading *reading) {
+    for (size_t i = 0; i < reading->touch_count; i++)
+        TRY(file_verify(reading->touches[i].file, reading->touches[i].is_mapped));
+    return NULL;
+}
+
+Error *reading_verify(Reading *reading) {
+    Error *error = verify_touched(reading);
+    reading->touch_count = 0;
+    borrower = NULL;
+    return error;
+}
+
+uint64_t reading_take_count(Reading *reading) {
+    uint64_t count = reading->source_bytes;
+    reading->source_bytes = 0;
+    return count;
+}
+
+Error *reading_use_slot(Reading *reading, size_t slot) {
+    if (slot >= reading->slot_count) {
+        size_t count = slot * 2;
+        Slot *slots = realloc(reading->slots, count * sizeof *slots);
+        if (!slots)
+            return error_no_memory();
+        memset(slots + reading->slot_count, 0, (count - reading->slot_count) * sizeof *slots);
+        reading->slots = slots;
+        reading->slot_count = count;
+    }
+    reading->slot = slot;
+    return NULL;
+}
+
+static void empty_slot(Reading *reading, Slot *slot) {
+    if (slot->chunk)
+        cache_release(reading->cache, slot->chunk, slot->used);
+    *slot = (Slot){0};
+}
+
+void reading_drop_chunks(Reading *reading) {
+    for (size_t i = 0; i < reading->slot_count; i++)
+        empty_slot(reading, &reading->slots[i]);
+}
+
+typedef struct {
+    const DecodedBytes *decoded;
+    Reading *reading;
+} Decoding;
+
+static Error *decode_and_verify(void *context, uint8_t *data, size_t size) {
+    const Decoding *decoding = context;
+    Error *error = decoding->decoded->decode(decoding->decoded->context, decoding->reading, data, size);
+    /* A change explains a chunk that would not decode, so it is the better message. */
+    Error *change = verify_touched(decoding->reading);
+    if (!change)
+        return error;
+    error_free(error);
+    return change;
+}
+
+static Error *decoded_borrow(const Bytes *bytes, Reading *reading, uint64_t offset, size_t length, const void **data) {
+    const DecodedBytes *decoded = (const DecodedBytes *)bytes;
+    size_t index = reading->slot;
+    Slot *slot = &reading->slots[index];
+    if (!slot->chunk || memcmp(&slot->key, &decoded->key, sizeof slot->key) != 0) {
+        if (bytes->size > MAX_CHUNK_BYTES)
+            return error_new("%s: a decoded chunk is over the limit of 2 GiB", bytes->name);
+        empty_slot(reading, slot);
+        Decoding decoding = {decoded, reading};
+        CacheEntry *chunk;
+        TRY(cache_acquire(reading->cache, decoded->key, bytes->size, decode_and_verify, &decoding, &chunk));
+        /* Decoding may have read other chunks, and moved the slots. */
+        slot = &reading->slots[index];
+        empty_slot(reading, slot);
+        *slot = (Slot){chunk, decoded->key, 0};
+    }
+    slot->used += length;
+    *data = cache_data(slot->chunk) + offset;
+    return NULL;
+}
+
+static Error *decoded_read(const Bytes *bytes, Reading *reading, uint64_t offset, size_t length, void *out) {
+    const void *data;
+    TRY(decoded_borrow(bytes, reading, offset, length, &data));
+    memcpy(out, data, length);
+    return NULL;
+}
+
+DecodedBytes bytes_decoded(const char *name, uint64_t size, CacheKey key, Decode decode, void *context) {
+    static const BytesOps ops = {decoded_read, decoded_borrow, NULL};
+    return (DecodedBytes){{&ops, size, name}, key, decode, context};
+}

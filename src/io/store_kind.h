@@ -1,0 +1,21 @@
+/* What each kind of store implements. */
+#pragma once
+
+#include "avgfs/map.h"
+#include "avgfs/store.h"
+
+typedef struct {
+    Error *(*list)(Store *store, Arena *arena, const char *folder, Listing *listing);
+    bool (*has_file)(Store *store, const char *path);
+    /* Only for a path that is not in files. */
+    Error *(*open)(Store *store, const char *path, const Bytes **bytes);
+    Error *(*visit)(Store *store, Reading *reading, const char *path, StoreVisitor visitor, void *context);
+} StoreOps;
+
+struct Store {
+    const StoreOps *ops;
+    Arena *arena;
+    const char *prefix; /* of full names */
+    Map files;          /* path to Bytes */
+    StoreFacts facts;
+};
