@@ -1,0 +1,49 @@
+import os
+import statistics
+import time
+from pathlib import Path
+
+import dense
+import many
+from measure import MEMORY_BOUND, MIB
+
+# The newest step and the length of each window.
+WINDOWS = [(8, length) for length in range(2, 9)] + [(7, 4), (6, 4), (5, 4)]
+
+
+def row_ten_windows(bench):
+    """ten windows over eight bfloat16 sources, each loaded once"""
+    paths, written = dense.sources(bench, count=8), []
+
+    def avgfs(turn):
+        view = turn.mount(*paths)
+        for newest, length in WINDOWS:
+            with bench.turn() as window:
+                dense.load(window, view / f"@max-step:{newest}@last:{length}/averaged.safetensors")
+        counters = dict(line.split(": ") for line in Path(f"/proc/{view.pid}/io").read_text().splitlines())
+        written.append(int(counters["write_bytes"]))
+
+    def script(turn):
+        for newest, length in WINDOWS:
+            with bench.turn() as window:
+                dense.script(paths[newest - length : newest])(window)
+
+    times = bench.race({"avgfs": avgfs, "script, ten times": script}, paths, runs=1)
+    bench.target("speed against the script", times["script, ten times"] / times["avgfs"], "at least", 2.5)
+    bench.target("written to disk by the daemon", max(written), "at most", 0, "B")
+
+
+def row_new_views(bench):
+    """a thousand views over eight sources of 1,000 tensors"""
+    paths = many.sources(bench, 8, 1000)
+    with bench.turn() as turn:
+        view = turn.mount(*paths)
+        descriptors, times = len(os.listdir(f"/proc/{view.pid}/fd")), []
+        for number in range(1000):
+            start = time.perf_counter()
+            os.stat(view / f"@weights:ema:0.9{number:03}1/averaged.safetensors")
+            times.append(time.perf_counter() - start)
+        bench.target("median time for a new view to appear", statistics.median(times) * 1000, "under", 50, "ms")
+        bench.report("longest", max(times) * 1000, "ms")
+        bench.target("daemon's anonymous memory", view.memory() / MIB, "under", MEMORY_BOUND / MIB, "MiB")
+        bench.report("descriptors gained", len(os.listdir(f"/proc/{view.pid}/fd")) - descriptors, "")
