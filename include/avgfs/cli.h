@@ -1,0 +1,75 @@
+/* The command line: parsing it, and what the commands share. */
+#pragma once
+
+#include "avgfs/daemon.h"
+
+#include <stdio.h>
+#include <sys/resource.h>
+
+typedef enum { COMMAND_MOUNT, COMMAND_EXEC, COMMAND_EXPORT, COMMAND_PLAN, COMMAND_UNMOUNT, COMMAND_COUNT } CommandId;
+
+/* The program's own options; those that shape a view are in options.h. */
+typedef enum {
+    FLAG_OPTIONS,
+    FLAG_FOREGROUND,
+    FLAG_DEBUG,
+    FLAG_SINGLE_THREAD,
+    FLAG_FORCE,
+    FLAG_PART,
+    FLAG_JSON,
+    FLAG_LAZY,
+    FLAG_QUIET,
+    FLAG_HELP,
+    FLAG_VERSION,
+    FLAG_LIST_OPTIONS,
+    FLAG_COUNT
+} FlagId;
+
+typedef struct {
+    Arena *arena;
+    CommandId command;
+    const char *flags[FLAG_COUNT]; /* NULL unless given; then the value, or "" */
+    SessionRequest request;
+    DaemonSettings daemon;
+    const char *target;             /* MOUNTPOINT or DEST, as typed */
+    char **program;                 /* for exec; ends in NULL */
+    struct rlimit descriptor_limit; /* as inherited */
+    int status;                     /* to exit with, where no error is returned */
+} Invocation;
+
+typedef struct {
+    const char *name, *operands, *help;
+    const char *target; /* what its last operand is called, unless that is a source */
+    Error *(*run)(Invocation *invocation);
+} CommandInfo;
+
+typedef struct {
+    char letter; /* or 0 */
+    unsigned commands;
+    const char *name, *argument, *help;
+} FlagInfo;
+
+const CommandInfo *command_info(CommandId id);
+const FlagInfo *flag_info(FlagId id);
+bool flag_applies(FlagId id, CommandId command);
+
+/* words is argv. Operands are not checked if the flags ask only for text. */
+MUST_USE Error *cli_parse(Invocation *invocation, char **words);
+MUST_USE Error *cli_print(FILE *stream, const Text *text);
+/* To stderr: the table unless -q, and the warnings. */
+void cli_describe(const Invocation *invocation, const View *view);
+/* To stderr unless -q: a label and a path. */
+void cli_announce(const Invocation *invocation, const char *label, const char *path);
+/* Checks point, which is resolved, and opens a session for it. */
+MUST_USE Error *cli_open_for_mount(Invocation *invocation, const char *point, Session **session);
+/* Mounts on an existing folder, and gives the absolute path to load. */
+MUST_USE Error *cli_mount(const Invocation *invocation, Session *session, const char **load_path);
+
+MUST_USE Error *command_mount(Invocation *invocation);
+MUST_USE Error *command_exec(Invocation *invocation);
+MUST_USE Error *command_export(Invocation *invocation);
+MUST_USE Error *command_plan(Invocation *invocation);
+MUST_USE Error *command_unmount(Invocation *invocation);
+MUST_USE Error *command_help(Invocation *invocation);
+MUST_USE Error *command_version(Invocation *invocation);
+MUST_USE Error *command_list_options(Invocation *invocation);

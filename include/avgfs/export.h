@@ -1,0 +1,63 @@
+/* Writing a view to disk. It is built in a hidden staging folder beside its destination, and then renamed. */
+#pragma once
+
+#include "avgfs/view.h"
+
+#include <signal.h>
+
+#define RECIPE_SUFFIX ".recipe.json"
+/* Inside a staging folder. */
+#define STAGED_DATA "data"
+#define STAGED_RECIPE "recipe.json"
+
+typedef struct {
+    View *view;
+    const char *destination; /* absolute */
+    const char *recipe;      /* its text */
+    Strings sources;         /* never replaced */
+    bool is_file, force;
+    uint64_t part, part_count; /* the count is 0 for a whole export */
+    size_t threads;
+    sigset_t stop_signals; /* blocked by the caller; the export gives up when one is pending */
+    /* May be NULL. Called on the caller's thread. */
+    void (*show_progress)(void *context, uint64_t done, uint64_t total);
+    void *context;
+} Export;
+
+typedef struct {
+    uint64_t parts_missing; /* the destination is complete if this is 0 */
+    Strings foreign_parts;  /* staging folders for the same destination, but another recipe or count */
+} ExportResult;
+
+MUST_USE Error *export_run(Arena *arena, const Export *export, ExportResult *result);
+
+/* The files of an export, cut into units of work. Every part derives the same manifest. */
+typedef struct {
+    const char *path; /* from the staging folder */
+    Node node;
+    uint64_t size;
+    uint64_t position; /* in the work of all files, by which parts are shared out */
+    uint64_t first_unit, first_crc;
+    bool is_folder, is_private;
+} ManifestItem;
+
+typedef struct {
+    VEC(ManifestItem) items; /* a folder before its contents */
+    uint64_t work, unit_count;
+    /* A CRC for each overlap of a unit and a LateChecksum; 0 until that unit is written. */
+    uint32_t *crcs;
+    uint64_t crc_count;
+} Manifest;
+
+MUST_USE Error *manifest_build(Arena *arena, const Export *export, Manifest *manifest);
+/* Writes this part's units under the staging folder, and waits until they are on disk. */
+MUST_USE Error *manifest_write_share(Manifest *manifest, const Export *export, int staging);
+/* With all CRCs at hand: checks each file's size, and fills them in. Doing it twice does no harm. */
+MUST_USE Error *manifest_seal(Manifest *manifest, View *view, int staging);
+
+/* Refuses a destination that may not be written or replaced. */
+MUST_USE Error *destination_check(Arena *arena, const Export *export);
+/* Whether it exists, and was exported from this very recipe. */
+bool destination_is_current(Arena *arena, const Export *export);
+/* Moves the staged data and recipe into place. What they replace is left in the staging folder. */
+MUST_USE Error *destination_publish(Arena *arena, const Export *export, const char *staging);

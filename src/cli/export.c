@@ -1,0 +1,124 @@
+#include "avgfs/export.h"
+#include "avgfs/cli.h"
+
+#include <inttypes.h>
+#include <string.h>
+#include <unistd.h>
+
+#define MAX_PARTS 100000
+#define CLEAR_LINE "\r\033[K"
+
+/* NULL where DEST is a folder. */
+static const char *format_of_file(const char *path) {
+    static const struct {
+        const char *patterns, *format;
+    } kinds[] = {{"*.safetensors", "safetensors"}, {"*.pt *.pth *.bin *.ckpt", "torch"}, {"*.nemo", "nemo"}};
+    for (size_t i = 0; i < COUNT_OF(kinds); i++)
+        if (string_matches(path_base(path), kinds[i].patterns))
+            return kinds[i].format;
+    return NULL;
+}
+
+static Error *imply_format(Invocation *invocation) {
+    Options *options = &invocation->request.options;
+    const char *format = format_of_file(invocation->target);
+    invocation->request.single_file = format;
+    if (!format || string_equal(options->format, format))
+        return NULL;
+    if (options->format)
+        return error_usage("%s names a %s file, but the format is %s", invocation->target, format, options->format);
+    return options_set(invocation->arena, options, OPTION_FORMAT, format);
+}
+
+static Error *parse_part(Arena *arena, const char *value, Export *export) {
+    size_t length = strcspn(value, "/");
+    int64_t part, count;
+    if (!value[length] || !string_to_count(arena_substring(arena, value, length), &part) ||
+        !string_to_count(value + length + 1, &count) || part >= count || count > MAX_PARTS)
+        return error_usage("--part needs I/N, with I from 0 to N - 1 and N at most %d, not \"%s\"", MAX_PARTS, value);
+    export->part = (uint64_t)part;
+    export->part_count = (uint64_t)count;
+    return NULL;
+}
+
+static void show_progress(void *context, uint64_t done, uint64_t total) {
+    int *shown = context, percent = total ? (int)(100.0 * (double)done / (double)total) : 100;
+    if (percent == *shown)
+        return;
+    *shown = percent;
+    uint64_t buffer[256];
+    AUTO(arena) Arena *arena = arena_in(buffer, sizeof buffer);
+    fprintf(stderr, CLEAR_LINE "Writing: %d%% of %s", percent, size_to_string(arena, total));
+}
+
+static void block_stop_signals(sigset_t *signals) {
+    static const int numbers[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXCPU};
+    sigemptyset(signals);
+    for (size_t i = 0; i < COUNT_OF(numbers); i++) {
+        struct sigaction action;
+        if (!sigaction(numbers[i], NULL, &action) && action.sa_handler != SIG_IGN)
+            sigaddset(signals, numbers[i]);
+    }
+    sigprocmask(SIG_BLOCK, signals, NULL);
+    signal(SIGXFSZ, SIG_IGN);
+    signal(SIGPIPE, SIG_IGN);
+}
+
+static void report(const Invocation *invocation, const Export *export, ExportResult *result) {
+    FOR_EACH (path, result->foreign_parts) {
+        AUTO(error)
+        Error *warning = error_new("%s holds parts of another recipe or count, which will not join these\n"
+                                   "If that export was given up, delete the folder.",
+                                   *path);
+        fprintf(stderr, "avgfs: warning: %s\n", error_message(warning));
+    }
+    const char *label = "Wrote";
+    if (result->parts_missing)
+        label = arena_format(invocation->arena, "Part %" PRIu64 "/%" PRIu64 " is done; %" PRIu64 " more will complete",
+                             export->part, export->part_count, result->parts_missing);
+    cli_announce(invocation, label, export->destination);
+}
+
+static Error *run_until_stopped(const Invocation *invocation, Export export) {
+    int shown = -1;
+    if (!invocation->flags[FLAG_QUIET] && isatty(STDERR_FILENO)) {
+        export.show_progress = show_progress;
+        export.context = &shown;
+    }
+    block_stop_signals(&export.stop_signals);
+    ExportResult result;
+    Error *error = export_run(invocation->arena, &export, &result);
+    if (shown >= 0)
+        fputs(CLEAR_LINE, stderr);
+    /* With all cleaned up, a pending signal may now end the program, so that the caller sees which. */
+    sigprocmask(SIG_UNBLOCK, &export.stop_signals, NULL);
+    if (error)
+        return error_context(error, "cannot export to %s", invocation->target);
+    report(invocation, &export, &result);
+    return NULL;
+}
+
+Error *command_export(Invocation *invocation) {
+    Arena *arena = invocation->arena;
+    Export export = {.destination = path_absolute(arena, invocation->target), .force = invocation->flags[FLAG_FORCE]};
+    if (invocation->flags[FLAG_PART])
+        TRY(parse_part(arena, invocation->flags[FLAG_PART], &export));
+    if (invocation->request.options.follow)
+        return error_usage("follow needs a mount: an export is one fixed average");
+    TRY(imply_format(invocation));
+
+    AUTO(session) Session *session = NULL;
+    TRY(session_open(&invocation->request, &session));
+    AUTO(view) View *view = session_root(session);
+    cli_describe(invocation, view);
+    Text recipe = {.arena = arena};
+    view_recipe_json(view, &recipe);
+    export.view = view;
+    export.recipe = text_string(&recipe);
+    export.is_file = invocation->request.single_file;
+    export.threads = session_thread_count(session);
+    export.sources = session_source_paths(session, arena);
+    FOR_EACH (typed, invocation->request.sources)
+        VEC_PUSH(arena, &export.sources, *typed);
+    return run_until_stopped(invocation, export);
+}

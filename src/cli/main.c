@@ -1,0 +1,56 @@
+#include "avgfs/cli.h"
+
+#include <fcntl.h>
+#include <signal.h>
+#include <unistd.h>
+
+typedef struct {
+    Invocation invocation;
+    char **words;
+} Program;
+
+/* Each source file stays open, so that it survives being deleted. */
+static struct rlimit raise_descriptor_limit(void) {
+    struct rlimit limit = {0};
+    if (!getrlimit(RLIMIT_NOFILE, &limit))
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
+    return limit;
+}
+
+/* A source opened as descriptor 0, 1 or 2 would be replaced when the daemon lets go of the terminal. */
+static void fill_standard_descriptors(void) {
+    int null;
+    do
+        null = open("/dev/null", O_RDWR);
+    while (null >= 0 && null <= STDERR_FILENO);
+    if (null >= 0)
+        close(null);
+}
+
+static Error *run(void *context) {
+    Program *program = context;
+    Invocation *invocation = &program->invocation;
+    invocation->arena = arena_new();
+    Error *error = cli_parse(invocation, program->words);
+    if (error)
+        return error_hint(error, "For the usage: avgfs --help");
+    if (invocation->flags[FLAG_HELP])
+        return command_help(invocation);
+    if (invocation->flags[FLAG_VERSION])
+        return command_version(invocation);
+    if (invocation->flags[FLAG_LIST_OPTIONS])
+        return command_list_options(invocation);
+    return command_info(invocation->command)->run(invocation);
+}
+
+int main(int count, char **words) {
+    Program program = {.invocation.descriptor_limit = raise_descriptor_limit(), .words = words};
+    fill_standard_descriptors();
+    /* If it were ignored, no child's status could be had. */
+    signal(SIGCHLD, SIG_DFL);
+    AUTO(error) Error *error = count ? arena_guard(run, &program) : error_usage("no arguments");
+    if (error)
+        fprintf(stderr, "avgfs: %s\n", error_message(error));
+    arena_free(program.invocation.arena);
+    return error ? (int)error_kind(error) : program.invocation.status;
+}

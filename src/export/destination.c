@@ -1,0 +1,112 @@
+#include "avgfs/disk.h"
+#include "avgfs/export.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define LAST_OPERAND "The last path is DEST: name a new one."
+
+static const char *recipe_path(Arena *arena, const Export *export) {
+    return arena_format(arena, "%s" RECIPE_SUFFIX, export->destination);
+}
+
+/* NULL where there is none. */
+static const char *read_earlier_recipe(Arena *arena, const Export *export) {
+    Text text = {.arena = arena};
+    AUTO(error) Error *error = disk_read(AT_FDCWD, recipe_path(arena, export), &text);
+    return error ? NULL : text_string(&text);
+}
+
+/* A source's files are all open, which also reveals those that it reaches through links. */
+static bool holds_source(Arena *arena, const Export *export, const char *path) {
+    Strings sources = export->sources;
+    FOR_EACH (source, sources)
+        if (path_within(disk_resolve(arena, *source), path) || path_within(path_absolute(arena, *source), path))
+            return true;
+    return disk_has_open("/proc/self", path);
+}
+
+static Error *check_recipe(Arena *arena, const Export *export, bool replaces_export) {
+    const char *path = recipe_path(arena, export), *earlier = read_earlier_recipe(arena, export);
+    struct stat status;
+    if (lstat(path, &status))
+        return errno == ENOENT ? NULL : error_system("%s", path);
+    if (string_equal(earlier, export->recipe))
+        return NULL;
+    if (holds_source(arena, export, path))
+        return error_new("its recipe would replace the source %s\nChoose another DEST.", path);
+    /* One that avgfs wrote is left over from an export that has been deleted. */
+    if (!replaces_export && !(earlier && strstr(earlier, "\"fingerprint\"")))
+        return error_new("its recipe would replace %s, which avgfs did not write\nChoose another DEST.", path);
+    return NULL;
+}
+
+static bool is_empty_folder(Arena *arena, const char *path) {
+    struct stat status;
+    return !lstat(path, &status) && S_ISDIR(status.st_mode) && !access(path, R_OK) && !disk_list(arena, path).count;
+}
+
+static Error *check_destination(Arena *arena, const Export *export, bool *replaces) {
+    const char *path = export->destination;
+    struct stat status, parent;
+    *replaces = false;
+    if (lstat(path, &status))
+        return errno == ENOENT ? check_recipe(arena, export, false) : error_system("cannot reach it");
+    if (holds_source(arena, export, path))
+        return error_new("it is a source, or holds one\n" LAST_OPERAND);
+    if (S_ISDIR(status.st_mode) && !stat(path_folder(arena, path), &parent) && parent.st_dev != status.st_dev)
+        return error_new("it is a mount point\nName a new folder inside it.");
+    if (export->is_file || !is_empty_folder(arena, path)) {
+        if (!read_earlier_recipe(arena, export))
+            return error_new("it exists, and is not an earlier export (there is no %s" RECIPE_SUFFIX
+                             "), so not even --force replaces it\n" LAST_OPERAND,
+                             path_base(path));
+        if (!export->force)
+            return error_new("it exists\nTo replace that earlier export: --force");
+        *replaces = true;
+    }
+    return check_recipe(arena, export, *replaces);
+}
+
+Error *destination_check(Arena *arena, const Export *export) {
+    bool replaces;
+    return check_destination(arena, export, &replaces);
+}
+
+bool destination_is_current(Arena *arena, const Export *export) {
+    return !access(export->destination, F_OK) && !is_empty_folder(arena, export->destination) &&
+           string_equal(read_earlier_recipe(arena, export), export->recipe);
+}
+
+/* Network filesystems cannot swap two names; there a folder's name is absent for a moment. */
+static bool replace(const char *staged, const char *destination, const char *aside) {
+    if (!renameat2(AT_FDCWD, staged, AT_FDCWD, destination, RENAME_EXCHANGE) || !rename(staged, destination))
+        return true;
+    if (rename(destination, aside))
+        return false;
+    if (!rename(staged, destination))
+        return true;
+    int number = errno;
+    rename(aside, destination);
+    errno = number;
+    return false;
+}
+
+Error *destination_publish(Arena *arena, const Export *export, const char *staging) {
+    /* Much time may have passed since the first check. */
+    bool replaces;
+    TRY(check_destination(arena, export, &replaces));
+    const char *data = path_join(arena, staging, STAGED_DATA), *recipe = path_join(arena, staging, STAGED_RECIPE);
+    TRY(disk_write(AT_FDCWD, recipe, export->recipe, strlen(export->recipe)));
+    /* The recipe marks the destination as an export, so it is never there without one. */
+    bool moved = replaces ? replace(data, export->destination, path_join(arena, staging, "replaced")) &&
+                                !rename(recipe, recipe_path(arena, export))
+                          : !rename(recipe, recipe_path(arena, export)) && !rename(data, export->destination);
+    if (!moved)
+        return error_system("cannot move it into place");
+    return disk_sync(AT_FDCWD, path_folder(arena, export->destination));
+}

@@ -1,0 +1,110 @@
+/* libfuse's own loop is configured differently before and after 3.12, and ends its threads by cancelling them. */
+#include "avgfs/channel.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+enum { MAX_WORKERS = 256, BACKGROUND_REQUESTS = 64 };
+
+typedef struct {
+    struct fuse_session *fuse;
+    atomic_size_t idle;
+    pthread_mutex_t lock;
+    size_t count, limit; /* of threads beside the caller's */
+    pthread_t threads[MAX_WORKERS];
+} Workers;
+
+void channel_configure(struct fuse_conn_info *connection) {
+    /* The first would ask for attributes before reads. Replies come from memory, so splicing only adds a copy. */
+    connection->want &= ~(unsigned)(FUSE_CAP_AUTO_INVAL_DATA | FUSE_CAP_SPLICE_READ | FUSE_CAP_SPLICE_WRITE);
+    connection->max_background = BACKGROUND_REQUESTS;
+    connection->congestion_threshold = BACKGROUND_REQUESTS * 3 / 4;
+}
+
+void channel_configure_file(struct fuse_file_info *file) {
+    file->keep_cache = 1;
+}
+
+size_t channel_worker_limit(size_t cpus) {
+    /* Some of them wait: for a disk, for a block that another computes, or for a new view. */
+    return 2 * cpus + 6;
+}
+
+/* Positive for a request, 0 once the mount is gone, else a negated errno. */
+static int receive(struct fuse_session *fuse, struct fuse_buf *request) {
+    int result;
+    do
+        result = fuse_session_receive_buf(fuse, request);
+    while (result == -EINTR || result == -EAGAIN);
+    return result;
+}
+
+static void *run_worker(void *workers);
+
+static void add_worker(Workers *workers) {
+    pthread_mutex_lock(&workers->lock);
+    if (workers->count < workers->limit &&
+        !pthread_create(&workers->threads[workers->count], NULL, run_worker, workers))
+        workers->count++;
+    pthread_mutex_unlock(&workers->lock);
+}
+
+static int serve_requests(Workers *workers, struct fuse_buf *request) {
+    for (;;) {
+        atomic_fetch_add(&workers->idle, 1);
+        int result = receive(workers->fuse, request);
+        bool was_last = atomic_fetch_sub(&workers->idle, 1) == 1;
+        if (result <= 0)
+            return -result;
+        if (was_last)
+            add_worker(workers);
+        fuse_session_process_buf(workers->fuse, request);
+    }
+}
+
+/* A worker that cannot get its buffer leaves the load to the others. */
+static void *run_worker(void *workers) {
+    struct fuse_buf request = {0};
+    serve_requests(workers, &request);
+    free(request.mem);
+    return NULL;
+}
+
+static int answer_first_request(struct fuse_session *fuse, struct fuse_buf *request) {
+    int result = receive(fuse, request);
+    if (result <= 0)
+        return result ? -result : ENODEV;
+    fuse_session_process_buf(fuse, request);
+    return fuse_session_exited(fuse) ? EPROTO : 0;
+}
+
+static int serve_with_workers(struct fuse_session *fuse, size_t limit, struct fuse_buf *request) {
+    Workers *workers = malloc(sizeof *workers);
+    if (!workers)
+        return ENOMEM;
+    *workers = (Workers){
+        .fuse = fuse, .lock = PTHREAD_MUTEX_INITIALIZER, .limit = limit < MAX_WORKERS ? limit - 1 : MAX_WORKERS};
+    int number = serve_requests(workers, request);
+    if (number)
+        return number;
+    pthread_mutex_lock(&workers->lock);
+    workers->limit = 0;
+    pthread_mutex_unlock(&workers->lock);
+    for (size_t i = 0; i < workers->count; i++)
+        pthread_join(workers->threads[i], NULL);
+    free(workers);
+    return 0;
+}
+
+int channel_serve(struct fuse_session *fuse, size_t worker_limit, void (*on_ready)(void *), void *context) {
+    struct fuse_buf request = {0};
+    int number = answer_first_request(fuse, &request);
+    if (!number && on_ready)
+        on_ready(context);
+    if (!number)
+        number = serve_with_workers(fuse, worker_limit, &request);
+    free(request.mem);
+    return number;
+}
