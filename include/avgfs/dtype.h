@@ -55,3 +55,9 @@ bool dtype_is_averaged(DType dtype);
 double dtype_load(DType dtype, const void *element);
 /* One rounding to nearest even, into a float type. Any NaN becomes the positive quiet one. */
 void dtype_store(DType dtype, double value, void *element);
+
+/* Holds any integer element, and any sum of them that a mix can make. */
+typedef __int128 WideInteger;
+WideInteger dtype_load_integer(DType dtype, const void *element);
+/* False if the value does not fit. */
+bool dtype_store_integer(DType dtype, WideInteger value, void *element);

@@ -31,7 +31,8 @@ struct Grid {
     const uint64_t *cell_shape;
     /* Passes the cell's piece to the sink. Thread-safe, and allocates from no arena. */
     Error *(*visit)(const Grid *grid, Reading *reading, const uint64_t *cell, PieceSink *sink);
-    bool is_decoded; /* reading any of a cell decodes all of it */
+    /* Reading any of a cell decodes all of it. What a piece of several elements lends must then outlive the visit. */
+    bool is_decoded;
 };
 
 typedef struct {
@@ -40,8 +41,9 @@ typedef struct {
     const uint64_t *shape;
     uint64_t size; /* in bytes, laid out contiguously */
     size_t piece_count;
-    const Piece *pieces;
-    const Grid *grid; /* in place of pieces */
+    const Piece *pieces; /* in C order of their starts; none is empty, and start and stride are filled in */
+    uint64_t tallest;    /* the largest extent of a piece on the first axis */
+    const Grid *grid;    /* in place of pieces */
 } Tensor;
 
 /* Refuses a rank over MAX_RANK, a size over MAX_FILE_BYTES, and a size that is not whole bytes. */

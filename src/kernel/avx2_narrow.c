@@ -1,0 +1,247 @@
+/* Averages of one 16-bit dtype, summed in float32. An element is accepted only with one of two proofs that it has the
+ * bits of the binary64 formula; a vector with any other element is redone in binary64. Below, u = 2^-24, M is the
+ * element's largest input magnitude, and W = sum |w / divisor|.
+ *
+ * By an interval. The float32 estimate q passes each product through at most D roundings: those of its group, one for
+ * each further group, and one for the weight or the division. So it is within D*u*W*M of the real value, to first
+ * order. The radius is (D + 2)*u*W*M: one more u for rounding q - radius and q + radius, and one that exceeds all the
+ * rest together (second order terms, binary64's own error, raised weights and underflow, given the limits on M, W and
+ * the term count). The formula's value lies strictly between the two ends, so if they round alike, it does too. Where M
+ * is 0, the sum of signed zeros is the formula's, since every weight keeps its sign and the divisor is positive.
+ *
+ * By exactness, for the ties that no interval settles and that small whole weights make common. Inputs of p bits whose
+ * exponents differ by at most e are whole multiples of one unit, and under 2^(p + e) of them. With sum |w| <= 2^b and
+ * p + e + b <= 24, the sum s is exact in float32 as in binary64. Rounding s / divisor to either format can then mislead
+ * the rounding to 16 bits only by landing on a midpoint m that it did not equal. But m has at most 12 bits and so has
+ * the divisor, so m * divisor is a float32; any other float32 s is more than u above it, relatively, or at least u
+ * below it, which is farther than rounding moves a value towards m. */
+#include "kernels.h"
+
+#if defined(__x86_64__)
+#include "avx2.h"
+
+#include <math.h>
+
+#define LANES 16
+#define STEP (2 * LANES)
+#define TILE 2048
+#define MAX_TERMS 4096
+#define WHOLE_BITS 12
+#define LEAST_WEIGHT 0x1p-60
+
+typedef struct {
+    bool is_whole;   /* the weights are whole numbers and the sum is divided; otherwise they include the divisor */
+    int spare_bits;  /* 24 - b */
+    float divisor;   /* if is_whole */
+    float tolerance; /* the radius is this times M */
+    float weights[MAX_TERMS];
+} Plan;
+
+/* Sixteen elements: for float16 the low and the high eight, for bfloat16 the even and the odd ones. */
+typedef struct {
+    __m256 a, b;
+} Floats;
+
+typedef struct {
+    Floats sum;
+    __m256i largest;  /* magnitude, as bits */
+    __m256i smallest; /* magnitude less one, so that zeros wrap round and do not count */
+} Partial;
+
+/* The largest power of two that divides a normal value. */
+static double lowest_bit(double value) {
+    int exponent;
+    uint64_t significand = (uint64_t)(fabs(frexp(value, &exponent)) * 0x1p53);
+    return ldexp(1, exponent - 53 + __builtin_ctzll(significand));
+}
+
+static bool plan_whole_weights(const KernelJob *job, double total, Plan *plan) {
+    double unit = INFINITY;
+    for (size_t term = 0; term < job->term_count; term++) {
+        if (!isnormal(job->weights[term]))
+            return false;
+        unit = fmin(unit, lowest_bit(job->weights[term]));
+        if (total > unit * (1 << WHOLE_BITS))
+            return false;
+    }
+    if (job->divisor >= lowest_bit(job->divisor) * (1 << WHOLE_BITS))
+        return false;
+    for (size_t term = 0; term < job->term_count; term++)
+        plan->weights[term] = (float)(job->weights[term] / unit);
+    plan->divisor = (float)(job->divisor / unit);
+    plan->spare_bits = 24;
+    while (total > unit * (1 << (24 - plan->spare_bits)))
+        plan->spare_bits--;
+    return true;
+}
+
+static bool plan_make(const KernelJob *job, Plan *plan) {
+    double total = 0;
+    for (size_t term = 0; term < job->term_count; term++)
+        total += fabs(job->weights[term]);
+    double gain = total / job->divisor;
+    if (job->term_count > MAX_TERMS || !(job->divisor >= 0x1p-100 && job->divisor <= 0x1p100) ||
+        !(gain >= 0x1p-16 && gain <= 0x1p16))
+        return false;
+    size_t depth = min_u64(job->term_count, GROUP_TERMS) + divide_up(job->term_count, GROUP_TERMS);
+    plan->tolerance = (float)((double)(depth + 2) * 0x1p-24 * gain);
+    plan->is_whole = plan_whole_weights(job, total, plan);
+    for (size_t term = 0; !plan->is_whole && term < job->term_count; term++) {
+        double weight = job->weights[term] / job->divisor;
+        plan->weights[term] = (float)(fabs(weight) < LEAST_WEIGHT ? copysign(LEAST_WEIGHT, weight) : weight);
+    }
+    return true;
+}
+
+AVX2 INLINE Floats widen(DType dtype, __m256i bits) {
+    if (dtype == DTYPE_F16)
+        return (Floats){_mm256_cvtph_ps(_mm256_castsi256_si128(bits)),
+                        _mm256_cvtph_ps(_mm256_extracti128_si256(bits, 1))};
+    return (Floats){_mm256_castsi256_ps(_mm256_slli_epi32(bits, 16)),
+                    _mm256_castsi256_ps(bits & _mm256_set1_epi32(~0xFFFF))};
+}
+
+AVX2 INLINE __m256i interleave_high_halves(__m256i even, __m256i odd) {
+    return _mm256_blend_epi16(_mm256_srli_epi32(even, 16), odd, 0xAA);
+}
+
+AVX2 INLINE __m256i narrow(DType dtype, Floats value) {
+    if (dtype == DTYPE_F16)
+        return floats_to_f16(value.a, value.b);
+    return interleave_high_halves(bf16_in_high_halves(value.a), bf16_in_high_halves(value.b));
+}
+
+/* Either way on a tie, which is enough for an end of an open interval. */
+AVX2 INLINE __m256i narrow_end(DType dtype, __m256 a, __m256 b) {
+    if (dtype == DTYPE_F16)
+        return floats_to_f16(a, b);
+    __m256i half = _mm256_set1_epi32(0x8000);
+    return interleave_high_halves(_mm256_add_epi32(_mm256_castps_si256(a), half),
+                                  _mm256_add_epi32(_mm256_castps_si256(b), half));
+}
+
+AVX2 INLINE void partial_add(DType dtype, bool is_whole, Partial *partial, const uint8_t *at, __m256 weight) {
+    __m256i bits = load_256(at), magnitude = bits & _mm256_set1_epi16(0x7FFF);
+    /* Converting from memory saves a shuffle. */
+    Floats x = dtype == DTYPE_F16 ? (Floats){_mm256_cvtph_ps(load_128(at)), _mm256_cvtph_ps(load_128(at + 16))}
+                                  : widen(dtype, bits);
+    partial->sum.a = _mm256_fmadd_ps(weight, x.a, partial->sum.a);
+    partial->sum.b = _mm256_fmadd_ps(weight, x.b, partial->sum.b);
+    partial->largest = _mm256_max_epu16(partial->largest, magnitude);
+    if (is_whole)
+        partial->smallest = _mm256_min_epu16(partial->smallest, _mm256_add_epi16(magnitude, _mm256_set1_epi16(-1)));
+}
+
+AVX2 INLINE void partial_merge(bool is_whole, Partial *partial, const Partial *other) {
+    partial->sum.a += other->sum.a;
+    partial->sum.b += other->sum.b;
+    partial->largest = _mm256_max_epu16(partial->largest, other->largest);
+    if (is_whole)
+        partial->smallest = _mm256_min_epu16(partial->smallest, other->smallest);
+}
+
+AVX2 INLINE bool all_lanes(__m256i mask) {
+    return _mm256_movemask_epi8(mask) == -1;
+}
+
+/* Lanes where M is finite and, for bfloat16, in [2^-60, 2^60): far from float32's overflow and underflow. */
+AVX2 INLINE __m256i is_moderate(DType dtype, __m256i largest) {
+    if (dtype == DTYPE_F16)
+        return _mm256_cmpgt_epi16(_mm256_set1_epi16(0x7C00), largest);
+    return _mm256_cmpgt_epi16(_mm256_set1_epi16((127 + 60) << 7), largest) &
+           _mm256_cmpgt_epi16(largest, _mm256_set1_epi16(((127 - 60) << 7) - 1));
+}
+
+AVX2 INLINE __m256i is_exact(DType dtype, const Plan *plan, const Partial *partial) {
+    int fraction_bits = dtype == DTYPE_F16 ? 10 : 7;
+    /* Subnormals have the unit of exponent 1. */
+    __m256i low = _mm256_max_epu16(_mm256_srli_epi16(partial->smallest, fraction_bits), _mm256_set1_epi16(1));
+    __m256i spread = _mm256_sub_epi16(_mm256_srli_epi16(partial->largest, fraction_bits), low);
+    return _mm256_cmpgt_epi16(_mm256_set1_epi16((short)(plan->spare_bits - fraction_bits)), spread);
+}
+
+/* Stores sixteen elements, and says whether all are proven. */
+AVX2 INLINE bool partial_finish(DType dtype, bool is_whole, const Plan *plan, const Partial *partial, uint8_t *out) {
+    __m256i moderate = is_moderate(dtype, partial->largest);
+    __m256i proven = _mm256_cmpeq_epi16(partial->largest, _mm256_setzero_si256());
+    Floats q = partial->sum;
+    if (is_whole) {
+        __m256 divisor = _mm256_set1_ps(plan->divisor);
+        q = (Floats){q.a / divisor, q.b / divisor};
+        store_256(out, narrow(dtype, q));
+        proven |= moderate & is_exact(dtype, plan, partial);
+        if (all_lanes(proven))
+            return true;
+    }
+    Floats m = widen(dtype, partial->largest);
+    __m256 tolerance = _mm256_set1_ps(plan->tolerance);
+    __m256i below = narrow_end(dtype, _mm256_fnmadd_ps(tolerance, m.a, q.a), _mm256_fnmadd_ps(tolerance, m.b, q.b));
+    __m256i above = narrow_end(dtype, _mm256_fmadd_ps(tolerance, m.a, q.a), _mm256_fmadd_ps(tolerance, m.b, q.b));
+    if (!is_whole)
+        store_256(out, below);
+    return all_lanes(proven | (moderate & _mm256_cmpeq_epi16(below, above)));
+}
+
+typedef struct {
+    size_t start, end;
+    Partial carried[TILE / LANES];
+    size_t unproven[TILE / LANES], unproven_count;
+} Tile;
+
+/* Adds a group of terms to what earlier groups carried, a cache line of each at a time. The last writes the output. */
+AVX2 INLINE void add_group(DType dtype, bool is_whole, KernelJob job, const Plan *plan, size_t first, Tile *tile) {
+    size_t last = min_u64(first + GROUP_TERMS, job.term_count);
+    Partial *carried = tile->carried;
+    __m256 zero = _mm256_set1_ps(-0.0F);
+    for (size_t index = tile->start, end = tile->end; index < end; index += STEP, carried += 2) {
+        Partial low = {{zero, zero}, _mm256_setzero_si256(), _mm256_set1_epi16(-1)}, high = low;
+        for (size_t term = first; term < last; term++) {
+            const uint8_t *at = (const uint8_t *)job.inputs[term] + 2 * index;
+            __m256 weight = _mm256_set1_ps(plan->weights[term]);
+            prefetch_ahead(at);
+            partial_add(dtype, is_whole, &low, at, weight);
+            partial_add(dtype, is_whole, &high, at + 2 * LANES, weight);
+        }
+        if (first > 0) {
+            partial_merge(is_whole, &low, &carried[0]);
+            partial_merge(is_whole, &high, &carried[1]);
+        }
+        if (last < job.term_count) {
+            carried[0] = low;
+            carried[1] = high;
+            continue;
+        }
+        uint8_t *out = (uint8_t *)job.out + 2 * index;
+        if (!partial_finish(dtype, is_whole, plan, &low, out))
+            tile->unproven[tile->unproven_count++] = index;
+        if (!partial_finish(dtype, is_whole, plan, &high, out + 2 * LANES))
+            tile->unproven[tile->unproven_count++] = index + LANES;
+    }
+}
+
+/* Stops early, for binary64 to go on, once most of a tile had to be redone: weights such as tenths make near ties. */
+AVX2 INLINE size_t mix_tiles(DType dtype, bool is_whole, const KernelJob *job, const Plan *plan) {
+    size_t end = job->count - job->count % STEP;
+    Tile tile;
+    tile.end = tile.unproven_count = 0;
+    while (tile.end < end && tile.unproven_count <= TILE / LANES / 2) {
+        tile.start = tile.end;
+        tile.end = min_u64(tile.start + TILE, end);
+        tile.unproven_count = 0;
+        for (size_t first = 0; first < job->term_count; first += GROUP_TERMS)
+            add_group(dtype, is_whole, *job, plan, first, &tile);
+        for (size_t i = 0; i < tile.unproven_count; i++)
+            avx2_mix_wide(job, tile.unproven[i], tile.unproven[i] + LANES);
+    }
+    return tile.end;
+}
+
+AVX2 size_t avx2_mix_narrow(const KernelJob *job) {
+    Plan plan;
+    if (job->count < STEP || !plan_make(job, &plan))
+        return 0;
+    if (job->out_dtype == DTYPE_F16)
+        return plan.is_whole ? mix_tiles(DTYPE_F16, true, job, &plan) : mix_tiles(DTYPE_F16, false, job, &plan);
+    return plan.is_whole ? mix_tiles(DTYPE_BF16, true, job, &plan) : mix_tiles(DTYPE_BF16, false, job, &plan);
+}
+#endif

@@ -1,0 +1,42 @@
+#include "kernels.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+
+static bool has_vector_kernel(void) {
+    unsigned eax, ebx, ecx, edx;
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) &&
+           (ecx & bit_F16C);
+}
+#else
+static bool has_vector_kernel(void) {
+    return true;
+}
+#endif
+
+static void portable_mix(const KernelJob *job) {
+    portable_mix_range(job, 0, job->count);
+}
+
+/* Slowest first. */
+static const Kernel KERNELS[] = {
+    {"portable", portable_mix},
+#if defined(__x86_64__)
+    {"avx2", avx2_mix},
+#elif defined(__aarch64__)
+    {"neon", neon_mix},
+#endif
+};
+
+Error *kernel_choose(const char *name, const Kernel **kernel) {
+    size_t count = has_vector_kernel() ? COUNT_OF(KERNELS) : 1;
+    if (!name || strcmp(name, "auto") == 0)
+        name = KERNELS[count - 1].name;
+    for (size_t i = 0; i < count; i++) {
+        if (strcmp(KERNELS[i].name, name) == 0) {
+            *kernel = &KERNELS[i];
+            return NULL;
+        }
+    }
+    return error_usage("this CPU has no \"%s\" kernel; use --cpu auto or --cpu portable", name);
+}
