@@ -19,7 +19,7 @@ CORE := $(BUILD)/libavgfs.a
 .PHONY: all clean
 all: $(BUILD)/avgfs
 
-$(BUILD)/avgfs: $(PROGRAM_SOURCES:%.c=$(BUILD)/%.o) $(CORE)
+$(BUILD)/avgfs: $(SOURCES:%.c=$(BUILD)/%.o)
 	$(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ $(FUSE_LIBS) $(CORE_LIBS)
 
 # Appending keeps objects of one name from different folders.

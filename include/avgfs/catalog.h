@@ -71,7 +71,6 @@ typedef struct Catalog {
     const char *load_path;  /* inside the view, if not the top or the one file */
     int64_t step;           /* from the checkpoint's own state, or NO_STEP */
     bool hides_train_state; /* by default */
-    bool is_own_export;     /* never set by readers */
     size_t entry_count;
     StoreFacts facts;
 } Catalog;

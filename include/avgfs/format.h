@@ -47,6 +47,9 @@ typedef struct {
     Strings *warnings;     /* grows in arena */
 } WriteJob;
 
+/* The full dotted name that the tensor has in what is written. */
+const char *output_stored_name(const WriteJob *job, const Output *output);
+
 #define PROBE_BYTES 512
 
 /* A format fills in the groups that apply to it. */
@@ -78,7 +81,10 @@ struct Format {
 
 /* NULL past the end. Earlier formats win. */
 const Format *format_at(size_t index);
+/* These give NULL where no format fits. */
 const Format *format_named(const char *name);
+const Format *format_of_folder(Store *store, const char *folder, const Listing *listing);
+MUST_USE Error *format_of_file(Scan *scan, const Bytes *bytes, const Format **format);
 
 /* Reads one checkpoint, a file or a folder, into arena. path is absolute. */
 MUST_USE Error *catalog_read(Arena *arena, const char *path, StoreRules rules, Reading *reading, Catalog **catalog);
@@ -86,6 +92,15 @@ MUST_USE Error *catalog_read(Arena *arena, const char *path, StoreRules rules, R
 MUST_USE Error *catalog_read_assets(Arena *arena, const char *path, StoreRules rules, Reading *reading,
                                     Catalog **catalog);
 
+/* Adds a file to a part, whose format it sets or must share. */
+MUST_USE Error *scan_into_part(Scan *scan, const char *path, const Bytes *bytes, Part *part);
 /* For folder formats: a file of any file format as a part of its own, and a file or whole folder passed through. */
 MUST_USE Error *scan_weight_file(Scan *scan, const char *path, Part **part);
 MUST_USE Error *scan_side_files(Scan *scan, const char *path, bool is_folder, bool is_train_state, const Part *owner);
+
+/* The shards that an index file names, as one part. */
+MUST_USE Error *shards_read(Scan *scan, const char *index_path, Part **part);
+/* A part in a file format. Without a name it has its template's files; with one it is that file, or the shards that
+ * shard-size asks for. */
+MUST_USE Error *shards_write(const WriteJob *job, const Format *format, const char *name, Tree *tree,
+                             const char *folder);

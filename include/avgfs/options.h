@@ -66,6 +66,7 @@ typedef struct {
     Numbers list;
     double decay;
     WsmCurve curve;
+    double divisor; /* a recipe's own, for its list; 0 for the usual one */
 } Weighting;
 
 #define SHARD_BY_LAYER UINT64_MAX

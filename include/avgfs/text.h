@@ -33,6 +33,8 @@ bool string_matches(const char *string, const char *patterns);
 int string_compare_natural(const char *a, const char *b);
 /* Decimal digits alone, at most INT64_MAX. */
 bool string_to_count(const char *string, int64_t *value);
+/* Decodes %XX in place. False for a bad escape, or one of NUL. */
+bool string_unescape_percents(char *string);
 /* The length of the valid UTF-8 sequence that starts the string, or 0. */
 size_t utf8_sequence(const char *string);
 /* As utf8_sequence, but 0 also for a character that controls a terminal. */

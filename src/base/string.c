@@ -3,6 +3,7 @@
 #include <ctype.h>
 #include <fnmatch.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 bool string_equal(const char *a, const char *b) {
@@ -95,4 +96,22 @@ size_t utf8_printable(const char *string) {
     bool is_control = code < 0x20 || (code >= 0x7f && code < 0xa0);
     bool moves_text = (code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
     return is_control || moves_text ? 0 : length;
+}
+
+bool string_unescape_percents(char *string) {
+    char *out = string;
+    for (; *string; string++) {
+        if (*string != '%') {
+            *out++ = *string;
+            continue;
+        }
+        if (!isxdigit((unsigned char)string[1]) || !isxdigit((unsigned char)string[2]))
+            return false;
+        *out = (char)strtol((char[]){string[1], string[2], '\0'}, NULL, 16);
+        if (!*out++)
+            return false;
+        string += 2;
+    }
+    *out = '\0';
+    return true;
 }

@@ -1,0 +1,301 @@
+/* Reading a checkpoint: which of its files are weights, which pass through, and which are hidden. */
+#include "avgfs/format.h"
+#include "avgfs/json.h"
+#include "avgfs/map.h"
+#include "avgfs/names.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/stat.h>
+
+enum { MAX_DEPTH = 32, MAX_SIDE_FILES = 200000 };
+#define UNAVERAGED "another copy of the weights, not averaged"
+
+typedef struct {
+    Scan scan;
+    bool wants_weights;
+    bool is_nemo;
+    Strings unusual; /* weight files under names that no stock loader looks for */
+} Walk;
+
+static Error *unknown_format(const Bytes *bytes) {
+    return error_new("%s: %s", bytes->name,
+                     bytes->size ? "not a checkpoint in a format that avgfs reads, or a damaged one" : "is empty");
+}
+
+Error *scan_into_part(Scan *scan, const char *path, const Bytes *bytes, Part *part) {
+    const Format *format;
+    TRY(format_of_file(scan, bytes, &format));
+    if (!format || !format->read_file)
+        return unknown_format(bytes);
+    if (part->format && part->format != format)
+        return error_new("%s: is a %s file, but the other shards are %s", bytes->name, format->name,
+                         part->format->name);
+    part->format = format;
+    WeightFile *file = NEW(scan->arena, WeightFile);
+    *file = (WeightFile){.name = arena_string(scan->arena, path), .bytes = bytes};
+    VEC_PUSH(scan->arena, &part->files, file);
+    TRY_IN(format->read_file(scan, part, file), "%s", bytes->name);
+    return NULL;
+}
+
+Error *scan_weight_file(Scan *scan, const char *path, Part **part) {
+    const Bytes *bytes;
+    TRY(store_open(scan->store, path, &bytes));
+    *part = catalog_add_part(scan->catalog, NULL, path_folder(scan->arena, path));
+    return scan_into_part(scan, path_base(path), bytes, *part);
+}
+
+static Error *read_model(Scan *scan, const char *path) {
+    Part *part;
+    return name_is_index(path_base(path)) ? shards_read(scan, path, &part) : scan_weight_file(scan, path, &part);
+}
+
+/* *bytes is NULL for a dangling link, a pipe and the like, which are hidden. */
+static Error *open_side_file(Scan *scan, const char *path, const Bytes **bytes) {
+    if (scan->catalog->side_files.count >= MAX_SIDE_FILES)
+        return error_new("%s: more than the limit of 200,000 side files", scan->catalog->path);
+    Error *error = store_open(scan->store, path, bytes);
+    int number = error ? error_number(error) : 0;
+    if (!error || (number && number != ENOENT && number != EACCES && number != ENXIO && number != ELOOP))
+        return error;
+    error_free(error);
+    *bytes = NULL;
+    catalog_hide(scan->catalog, path, "cannot be read");
+    return NULL;
+}
+
+static Error *list_folder(Scan *scan, const char *folder, Listing *listing) {
+    size_t depth = 0;
+    for (const char *at = folder; *at; at++)
+        depth += *at == '/';
+    if (depth >= MAX_DEPTH)
+        return error_new("%s: folders nest deeper than the limit of %d", scan->catalog->path, MAX_DEPTH);
+    return store_list(scan->store, scan->arena, folder, listing);
+}
+
+Error *scan_side_files(Scan *scan, const char *path, bool is_folder, bool is_train_state, const Part *owner) {
+    if (!is_folder) {
+        SideFile file = {arena_string(scan->arena, path), NULL, is_train_state, owner};
+        TRY(open_side_file(scan, path, &file.bytes));
+        if (file.bytes)
+            VEC_PUSH(scan->arena, &scan->catalog->side_files, file);
+        return NULL;
+    }
+    Listing listing;
+    TRY(list_folder(scan, path, &listing));
+    FOR_EACH (item, listing)
+        TRY(scan_side_files(scan, path_join(scan->arena, path, item->name), item->is_folder, is_train_state, owner));
+    return NULL;
+}
+
+static Error *sort_file(Walk *walk, const char *path) {
+    Scan *scan = &walk->scan;
+    const char *name = path_base(path);
+    if (name_is_index(name) || (name_checkpoint_extension(name) && !string_ends(name, ".bin"))) {
+        VEC_PUSH(scan->arena, &walk->unusual, path);
+        return NULL;
+    }
+    const Bytes *bytes;
+    const Format *format;
+    TRY(open_side_file(scan, path, &bytes));
+    if (!bytes)
+        return NULL;
+    TRY(format_of_file(scan, bytes, &format));
+    if (format && format->read_file)
+        VEC_PUSH(scan->arena, &walk->unusual, path);
+    else if (name_is_foreign_weights(name))
+        catalog_hide(scan->catalog, path, UNAVERAGED);
+    else
+        VEC_PUSH(scan->arena, &scan->catalog->side_files, (SideFile){.path = path, .bytes = bytes});
+    return NULL;
+}
+
+static const char *reason_to_hide(Scan *scan, const Listing *listing, const StoreItem *item, const char *path) {
+    if (string_matches(item->name, ".git .cache .avgfs"))
+        return "not part of the model";
+    if (listing_find(listing, arena_format(scan->arena, "%s.recipe.json", item->name)) ||
+        string_ends(item->name, ".recipe.json") ||
+        (item->is_folder && store_has_file(scan->store, path_join(scan->arena, path, ".avgfs/recipe.json"))))
+        return "another average";
+    if (item->is_folder && name_step(item->name) != NO_STEP)
+        return "a nested checkpoint";
+    bool is_foreign = name_is_foreign_weights(item->name) && !string_ends(item->name, ".bin");
+    return is_foreign || (item->is_folder && string_matches(item->name, "onnx openvino coreml")) ? UNAVERAGED : NULL;
+}
+
+static Error *read_weights(Scan *scan, const char *folder, Listing *listing) {
+    const Format *format = format_of_folder(scan->store, folder, listing);
+    if (format)
+        return format->read_folder(scan, folder, listing);
+    Strings models = names_of_models(scan->arena, listing);
+    FOR_EACH (model, models) {
+        TRY(read_model(scan, path_join(scan->arena, folder, *model)));
+        listing_find(listing, *model)->claimed = true;
+        FOR_EACH (file, scan->catalog->parts.items[scan->catalog->parts.count - 1]->files) {
+            StoreItem *shard = listing_find(listing, (*file)->name);
+            if (shard)
+                shard->claimed = true;
+        }
+    }
+    FOR_EACH (item, *listing) {
+        bool is_shard = string_matches(item->name, "*model[-_]0*-of-0*.safetensors *model[-_]0*-of-0*.bin");
+        if (is_shard && !models.count)
+            return error_new("%s: is a shard, but its index file is missing",
+                             store_name(scan->store, scan->arena, path_join(scan->arena, folder, item->name)));
+    }
+    return NULL;
+}
+
+static Error *walk_folder(Walk *walk, const char *folder) {
+    Scan *scan = &walk->scan;
+    Listing listing;
+    TRY(list_folder(scan, folder, &listing));
+    walk->is_nemo |= listing_find(&listing, "model_config.yaml") != NULL;
+    if (walk->wants_weights) {
+        TRY(read_weights(scan, folder, &listing));
+    } else if (format_of_folder(scan->store, folder, &listing)) {
+        return NULL;
+    }
+    FOR_EACH (item, listing) {
+        if (item->claimed)
+            continue;
+        const char *path = path_join(scan->arena, folder, item->name);
+        const char *reason = reason_to_hide(scan, &listing, item, path);
+        if (reason)
+            catalog_hide(scan->catalog, path, reason);
+        else if (name_is_train_state(item->name))
+            TRY(scan_side_files(scan, path, item->is_folder, true, NULL));
+        else
+            TRY(item->is_folder ? walk_folder(walk, path) : sort_file(walk, path));
+        if (string_matches(item->name, "trainer_state.json training_args.bin rng_state*.pth"))
+            scan->catalog->hides_train_state = true;
+    }
+    return NULL;
+}
+
+/* "a.safetensors", "a.fp16.safetensors" and "a.pt" are one model. */
+static const char *model_stem(Arena *arena, const char *path) {
+    const char *index = strstr(path_base(path), ".index.");
+    char *stem = arena_substring(arena, path, index ? (size_t)(index - path) : strlen(path));
+    *(char *)path_extension(stem) = '\0';
+    if (string_matches(path_extension(stem), ".fp16 .bf16 .fp32"))
+        *(char *)path_extension(stem) = '\0';
+    return stem;
+}
+
+static int preference(const char *path) {
+    if (name_is_index(path_base(path)))
+        return strstr(path, ".safetensors") ? 0 : 1;
+    return (string_ends(path, ".safetensors") ? 2 : 4) + string_matches(path, "*.fp16.* *.bf16.* *.fp32.*");
+}
+
+static Error *read_unusual_weights(Scan *scan, const Strings *paths) {
+    Map models = {0}, shards = {0};
+    for (int rank = 0; rank <= 5; rank++) {
+        FOR_EACH (path, *paths) {
+            if (preference(*path) != rank || map_get(&shards, *path))
+                continue;
+            if (map_put(scan->arena, &models, model_stem(scan->arena, *path), *path) || string_ends(*path, ".nemo")) {
+                catalog_hide(scan->catalog, *path, UNAVERAGED);
+                continue;
+            }
+            TRY(read_model(scan, *path));
+            const Part *part = scan->catalog->parts.items[scan->catalog->parts.count - 1];
+            FOR_EACH (file, part->files)
+                map_put(scan->arena, &shards, path_join(scan->arena, part->folder, (*file)->name), *file);
+        }
+    }
+    return NULL;
+}
+
+static Error *walk_checkpoint(Walk *walk) {
+    Scan *scan = &walk->scan;
+    TRY(walk_folder(walk, ""));
+    if (walk->wants_weights && !scan->catalog->parts.count)
+        return read_unusual_weights(scan, &walk->unusual);
+    FOR_EACH (path, walk->unusual) {
+        /* A .nemo does not load without its artifacts, whatever they hold. */
+        if (walk->is_nemo && !string_matches(path_base(*path), "model_weights.* *.safetensors")) {
+            TRY(scan_side_files(scan, *path, false, false, NULL));
+            VEC_PUSH(scan->arena, &scan->catalog->warnings,
+                     arena_format(scan->arena, "the artifact %s is copied, not averaged", *path));
+        } else {
+            catalog_hide(scan->catalog, *path, UNAVERAGED);
+        }
+    }
+    return NULL;
+}
+
+static Error *walk_file(Walk *walk, const char *name) {
+    Scan *scan = &walk->scan;
+    const Bytes *bytes;
+    const Format *format;
+    scan->catalog->file_name = name;
+    TRY(store_open(scan->store, name, &bytes));
+    TRY(format_of_file(scan, bytes, &format));
+    if (format && format->unpack) {
+        scan->catalog->archive = format;
+        TRY_IN(format->unpack(scan, bytes, &scan->store), "%s", bytes->name);
+        return walk_checkpoint(walk);
+    }
+    if (walk->wants_weights)
+        return scan_into_part(scan, name, bytes, catalog_add_part(scan->catalog, NULL, ""));
+    if (format || name_is_foreign_weights(name))
+        return error_new("%s: holds weights, so it cannot be an asset", bytes->name);
+    return scan_side_files(scan, name, false, false, NULL);
+}
+
+static Error *read_trainer_step(Scan *scan) {
+    const SideFile *state = catalog_side_file(scan->catalog, "trainer_state.json");
+    if (!state)
+        return NULL;
+    AUTO(arena) Arena *scratch = arena_new();
+    char *text;
+    Span value;
+    TRY(bytes_load(scratch, state->bytes, scan->reading, MAX_JSON_BYTES, &text));
+    TRY_IN(json_find_member(scratch, (Span){text, state->bytes->size}, "global_step", &value), "%s",
+           state->bytes->name);
+    int64_t step;
+    if (value.start && string_to_count(arena_substring(scratch, value.start, value.length), &step))
+        scan->catalog->step = step;
+    return NULL;
+}
+
+static Error *read_path(Walk *walk, StoreRules rules) {
+    Scan *scan = &walk->scan;
+    const char *path = scan->catalog->path;
+    struct stat status;
+    if (stat(path, &status) != 0)
+        return error_system("%s", path);
+    bool is_folder = S_ISDIR(status.st_mode);
+    TRY(store_on_disk(scan->arena, is_folder ? path : path_folder(scan->arena, path), rules, &scan->store));
+    const Store *disk = scan->store;
+    TRY(is_folder ? walk_checkpoint(walk) : walk_file(walk, path_base(path)));
+    scan->catalog->facts = store_facts(disk);
+    if (walk->wants_weights && !scan->catalog->parts.count)
+        return error_new("%s: holds no weights in a format that avgfs reads", path);
+    return read_trainer_step(scan);
+}
+
+static Error *read_catalog(Walk *walk, StoreRules rules, Catalog **catalog) {
+    *catalog = walk->scan.catalog;
+    Error *error = read_path(walk, rules);
+    /* Even after a failure: the reading must not go on pointing at files that are about to be closed. */
+    Error *change = reading_verify(walk->scan.reading);
+    reading_drop_chunks(walk->scan.reading);
+    if (!change)
+        return error;
+    error_free(error);
+    return change;
+}
+
+Error *catalog_read(Arena *arena, const char *path, StoreRules rules, Reading *reading, Catalog **catalog) {
+    Walk walk = {.scan = {catalog_new(arena, path), arena, NULL, reading}, .wants_weights = true};
+    return read_catalog(&walk, rules, catalog);
+}
+
+Error *catalog_read_assets(Arena *arena, const char *path, StoreRules rules, Reading *reading, Catalog **catalog) {
+    Walk walk = {.scan = {catalog_new(arena, path), arena, NULL, reading}};
+    return read_catalog(&walk, rules, catalog);
+}

@@ -1,0 +1,42 @@
+#include "avgfs/format.h"
+
+extern const Format safetensors_format;
+extern const Format torch_format __attribute__((weak)), nemo_format __attribute__((weak)),
+    zarr_zip_format __attribute__((weak)), zarr2_format __attribute__((weak)), zarr3_format __attribute__((weak)),
+    dcp_format __attribute__((weak)), deepspeed_format __attribute__((weak)), zero_format __attribute__((weak)),
+    megatron_format __attribute__((weak));
+
+static const Format *const formats[] = {
+    &safetensors_format, &zarr_zip_format, &torch_format,     &nemo_format, &zarr2_format,
+    &zarr3_format,       &dcp_format,      &deepspeed_format, &zero_format, &megatron_format,
+};
+
+const Format *format_at(size_t index) {
+    for (size_t i = 0; i < COUNT_OF(formats); i++) {
+        if (formats[i] && index-- == 0)
+            return formats[i];
+    }
+    return NULL;
+}
+
+const Format *format_named(const char *name) {
+    const Format *format;
+    for (size_t i = 0; (format = format_at(i)) && !string_equal(format->name, name);)
+        i++;
+    return format;
+}
+
+const Format *format_of_folder(Store *store, const char *folder, const Listing *listing) {
+    const Format *format;
+    for (size_t i = 0; (format = format_at(i)) && !(format->is_folder && format->is_folder(store, folder, listing));)
+        i++;
+    return format;
+}
+
+Error *format_of_file(Scan *scan, const Bytes *bytes, const Format **format) {
+    uint8_t head[PROBE_BYTES] = {0};
+    TRY(bytes_read(bytes, scan->reading, 0, min_u64(bytes->size, sizeof head), head));
+    for (size_t i = 0; (*format = format_at(i)) && !((*format)->recognise && (*format)->recognise(scan, bytes, head));)
+        i++;
+    return NULL;
+}

@@ -1,0 +1,72 @@
+/* Finding options by name, and reading them from a view's path. */
+#include "avgfs/options.h"
+#include "avgfs/text.h"
+
+#include <ctype.h>
+#include <string.h>
+
+enum { LONGEST_NAME = 32 };
+
+static bool same_letter(char typed, char known) {
+    return typed == known || (typed == '_' && known == '-');
+}
+
+/* Insertions, deletions and replacements that turn one into the other. */
+static size_t edit_distance(const char *typed, const char *known) {
+    size_t row[LONGEST_NAME + 1], length = strlen(known);
+    for (size_t j = 0; j <= length; j++)
+        row[j] = j;
+    for (size_t i = 0; typed[i] && i < 2 * (size_t)LONGEST_NAME; i++) {
+        size_t diagonal = row[0]++;
+        for (size_t j = 1; j <= length; j++) {
+            size_t replaced = diagonal + !same_letter(typed[i], known[j - 1]);
+            diagonal = row[j];
+            row[j] = min_u64(replaced, min_u64(row[j], row[j - 1]) + 1);
+        }
+    }
+    return row[length];
+}
+
+static size_t find_nearest(const char *name, OptionId *nearest) {
+    size_t least = SIZE_MAX;
+    for (OptionId id = 0; id < OPTION_COUNT; id++) {
+        size_t distance = edit_distance(name, option_info(id)->name);
+        if (distance < least) {
+            least = distance;
+            *nearest = id;
+        }
+    }
+    return least;
+}
+
+bool option_exists(const char *name) {
+    OptionId id;
+    return find_nearest(name, &id) == 0;
+}
+
+Error *option_find(const char *name, OptionId *id) {
+    *id = 0;
+    if (find_nearest(name, id) == 0)
+        return NULL;
+    return error_usage("unknown option \"%s\"; did you mean \"%s\"?", name, option_info(*id)->name);
+}
+
+static Error *set_from_path(Arena *arena, char *item, Options *options) {
+    const char *name = strsep(&item, ":");
+    OptionId id;
+    TRY(option_find(name, &id));
+    if (option_info(id)->flags & (OPTION_NAMES_FILE | OPTION_MOUNT_WIDE))
+        return error_usage("the option %s is not accepted in a path; give it when mounting", name);
+    if (item && !string_unescape_percents(item))
+        return error_usage("the option %s has a bad %%XX escape", name);
+    return options_set(arena, options, id, item);
+}
+
+Error *options_from_path(Arena *arena, const char *name, Options *options) {
+    if (*name != '@')
+        return error_usage("a view's name starts with @");
+    char *rest = arena_string(arena, name + 1);
+    for (char *item; (item = strsep(&rest, "@"));)
+        TRY(set_from_path(arena, item, options));
+    return NULL;
+}

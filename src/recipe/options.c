@@ -1,0 +1,301 @@
+#include "avgfs/options.h"
+
+#include "avgfs/text.h"
+
+#include <ctype.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct Row Row;
+typedef bool (*Parser)(Arena *arena, const Row *row, const char *value, Options *options);
+
+struct Row {
+    OptionInfo info;
+    Parser parse;
+    size_t field; /* its offset in Options */
+    const char *expected;
+};
+
+static void *field_of(const Row *row, Options *options) {
+    return (char *)options + row->field;
+}
+
+/* The position of a value among "a|b|c", or -1. */
+static int choice_index(const char *choices, const char *value) {
+    for (int index = 0; *choices; index++) {
+        size_t length = strcspn(choices, "|");
+        if (length == strlen(value) && !strncmp(choices, value, length))
+            return index;
+        choices += length + (choices[length] != '\0');
+    }
+    return -1;
+}
+
+static bool to_number(const char *text, double *number) {
+    char *end;
+    *number = strtod(text, &end);
+    return *text && !*end && !text[strspn(text, "0123456789+-.eE")] && isfinite(*number);
+}
+
+static char *next_item(char **list) {
+    char *item = strsep(list, ",_");
+    if (!item)
+        return NULL;
+    for (size_t length = strlen(item); length && item[length - 1] == ' ';)
+        item[--length] = '\0';
+    return item + strspn(item, " ");
+}
+
+#define PARSER(name)                                                                                                  \
+    static bool name(__attribute__((unused)) Arena *arena, __attribute__((unused)) const Row *row, const char *value, \
+                     __attribute__((unused)) Options *options)
+
+PARSER(parse_count) {
+    return string_to_count(value, field_of(row, options));
+}
+
+PARSER(parse_positive) {
+    int64_t *count = field_of(row, options);
+    return string_to_count(value, count) && *count > 0;
+}
+
+PARSER(parse_threads) {
+    return string_to_count(value, &options->threads) && options->threads > 0 && options->threads <= 1024;
+}
+
+PARSER(parse_counts) {
+    Counts counts = {0};
+    char *list = arena_string(arena, value);
+    for (const char *item; (item = next_item(&list));) {
+        int64_t count;
+        if (!string_to_count(item, &count))
+            return false;
+        VEC_PUSH(arena, &counts, count);
+    }
+    *(Counts *)field_of(row, options) = counts;
+    return true;
+}
+
+PARSER(parse_flag) {
+    *(bool *)field_of(row, options) = string_equal(value, "true");
+    return choice_index("true|false", value) >= 0;
+}
+
+PARSER(parse_second_choice) {
+    *(bool *)field_of(row, options) = choice_index(row->info.argument, value) == 1;
+    return choice_index(row->info.argument, value) >= 0;
+}
+
+PARSER(parse_word) {
+    *(const char **)field_of(row, options) = value;
+    return choice_index(row->info.argument, value) >= 0;
+}
+
+PARSER(parse_text) {
+    return *value;
+}
+
+PARSER(parse_name) {
+    options->name = value;
+    return *value && *value != '.' && *value != '@' && !strchr(value, '/');
+}
+
+PARSER(parse_ints) {
+    int index = choice_index(row->info.argument, value);
+    options->ints = index < 0 ? INTS_TEMPLATE : (IntsMode)index;
+    return index >= 0;
+}
+
+PARSER(parse_dtype) {
+    static const DType dtypes[] = {DTYPE_F64, DTYPE_F32, DTYPE_F16, DTYPE_BF16};
+    int index = choice_index("float64|float32|float16|bfloat16|fp64|fp32|fp16|bf16", value);
+    options->dtype = index < 0 ? DTYPE_NONE : dtypes[(size_t)index % COUNT_OF(dtypes)];
+    return index >= 0;
+}
+
+PARSER(parse_size) {
+    static const char units[] = "KMGT";
+    size_t digits = strspn(value, "0123456789.");
+    const char *suffix = value + digits, *unit = *suffix ? strchr(units, toupper((unsigned char)*suffix)) : NULL;
+    double size;
+    if (!to_number(arena_substring(arena, value, digits), &size))
+        return false;
+    suffix += unit != NULL;
+    size = ldexp(size, unit ? 10 * (int)(unit - units + 1) : 0);
+    if (size > (double)MAX_FILE_BYTES || (*suffix && choice_index(unit ? "B|b|iB" : "B", suffix) < 0))
+        return false;
+    *(uint64_t *)field_of(row, options) = (uint64_t)size;
+    return true;
+}
+
+PARSER(parse_shard_size) {
+    options->shard_size = SHARD_BY_LAYER;
+    return string_equal(value, "layer") || (parse_size(arena, row, value, options) && options->shard_size);
+}
+
+PARSER(parse_metric) {
+    options->metric_is_max = string_ends(value, ":max");
+    if (!string_matches(value, "?*:min ?*:max"))
+        return false;
+    options->metric = arena_substring(arena, value, strlen(value) - strlen(":min"));
+    return true;
+}
+
+PARSER(parse_tp_rule) {
+    return string_matches(value, "?*:replica ?*:dim0 ?*:dim1");
+}
+
+PARSER(parse_weights) {
+    Weighting *weighting = &options->weighting;
+    *weighting = (Weighting){.kind = string_equal(value, "ramp") ? WEIGHTS_RAMP : WEIGHTS_UNIFORM};
+    if (choice_index("uniform|ramp", value) >= 0)
+        return true;
+    if (string_starts(value, "ema:")) {
+        weighting->kind = WEIGHTS_EMA;
+        return to_number(value + strlen("ema:"), &weighting->decay) && weighting->decay >= 0 && weighting->decay <= 1;
+    }
+    int curve = choice_index("wsm:linear|wsm:cosine|wsm:sqrt", value);
+    if (curve >= 0) {
+        *weighting = (Weighting){.kind = WEIGHTS_WSM, .curve = (WsmCurve)curve};
+        return true;
+    }
+    weighting->kind = WEIGHTS_LIST;
+    char *list = arena_string(arena, value);
+    for (const char *item; (item = next_item(&list));) {
+        double weight;
+        if (!to_number(item, &weight))
+            return false;
+        VEC_PUSH(arena, &weighting->list, weight);
+    }
+    return true;
+}
+
+#define AT(field) offsetof(Options, field)
+#define COUNT "a whole number"
+#define POSITIVE "a whole number from 1 up"
+#define COUNTS "whole numbers, separated by \",\" or \"_\""
+#define FLAG "true or false"
+
+// clang-format off
+static const Row rows[OPTION_COUNT] = {
+    [OPTION_MIN_STEP] = {{"min-step", "N", "only sources from step N on", OPTION_SELECTS},
+        parse_count, AT(min_step), COUNT},
+    [OPTION_MAX_STEP] = {{"max-step", "N", "only sources up to step N", OPTION_SELECTS},
+        parse_count, AT(max_step), COUNT},
+    [OPTION_EVERY] = {{"every", "N", "going back from the newest, sources at least N steps apart", OPTION_SELECTS},
+        parse_positive, AT(every), POSITIVE},
+    [OPTION_LAST] = {{"last", "N", "the newest N sources", OPTION_SELECTS},
+        parse_positive, AT(last), POSITIVE},
+    [OPTION_STEPS] = {{"steps", "LIST", "exactly these steps", OPTION_SELECTS},
+        parse_counts, AT(steps), COUNTS},
+    [OPTION_PICK] = {{"pick", "LIST", "these positions in recipe order, from 0", OPTION_SELECTS},
+        parse_counts, AT(pick), COUNTS},
+    [OPTION_BEST] = {{"best", "N", "the best N sources by --metric", OPTION_SELECTS},
+        parse_positive, AT(best), POSITIVE},
+    [OPTION_METRIC] = {{"metric", "NAME:min|max", "a metric in the file name or trainer_state.json", OPTION_SELECTS},
+        parse_metric, 0, "NAME:min or NAME:max"},
+    [OPTION_WEIGHTS] = {{"weights", "WEIGHTS", "uniform (default), LIST, ramp, ema:D, or wsm:linear|cosine|sqrt",
+        OPTION_SELECTS},
+        parse_weights, 0, "uniform, a list of numbers, ramp, ema:D with D from 0 to 1, or wsm:linear|cosine|sqrt"},
+    [OPTION_NO_NORMALIZE] = {{"no-normalize", NULL, "do not divide by the sum of the weights", OPTION_SELECTS},
+        parse_flag, AT(no_normalize), FLAG},
+    [OPTION_INTS] = {{"ints", "template|sum|mean|error", "integer tensors that differ (default: template)", 0},
+        parse_ints, 0, NULL},
+    [OPTION_MISSING] = {{"missing", "error|present", "tensors that some sources lack (default: error)", 0},
+        parse_second_choice, AT(missing_present), NULL},
+    [OPTION_KEEP] = {{"keep", "GLOB", "take these tensors from the template, unaveraged", OPTION_REPEATS},
+        parse_text, 0, "a pattern"},
+    [OPTION_DROP] = {{"drop", "GLOB", "leave these tensors out", OPTION_REPEATS},
+        parse_text, 0, "a pattern"},
+    [OPTION_ROOT] = {{"root", "KEY", "a subtree that holds weights", OPTION_REPEATS},
+        parse_text, 0, "a key"},
+    [OPTION_BARE] = {{"bare", NULL, "show only the first root, as a flat state dict", 0},
+        parse_flag, AT(bare), FLAG},
+    [OPTION_TRAIN_STATE] = {{"train-state", "keep|hide", "optimiser, scheduler and RNG state; never averaged", 0},
+        parse_second_choice, AT(hide_train_state), NULL},
+    [OPTION_TEMPLATE] = {{"template", "N", "the selected source, from 0, that supplies all else (default: newest)", 0},
+        parse_count, AT(template), COUNT},
+    [OPTION_FORMAT] = {{"format", "safetensors|torch|zarr2|zarr3|nemo", "the format shown (default: the template's)", 0},
+        parse_word, AT(format), NULL},
+    [OPTION_DTYPE] = {{"dtype", "float64|float32|float16|bfloat16", "for float tensors; also fp32, fp16, bf16", 0},
+        parse_dtype, 0, NULL},
+    [OPTION_SHARD_SIZE] = {{"shard-size", "SIZE|layer", "the largest weight file", 0},
+        parse_shard_size, AT(shard_size), "a size such as 500M or 5G, or layer"},
+    [OPTION_NAME] = {{"name", "STEM", "the name of a single file (default: averaged)", 0},
+        parse_name, 0, "a file name with no \"/\" that does not start with \".\" or \"@\""},
+    [OPTION_ASSETS] = {{"assets", "PATH", "a config, folder or .nemo whose non-weight files join the view",
+        OPTION_REPEATS | OPTION_NAMES_FILE},
+        parse_text, 0, "a path"},
+    [OPTION_LAYOUT] = {{"layout", "megatron|bloom", "show a DeepSpeed checkpoint in this layout", 0},
+        parse_word, AT(layout), NULL},
+    [OPTION_TP] = {{"tp", "N", "the tensor-parallel degree", 0},
+        parse_positive, AT(tp), POSITIVE},
+    [OPTION_PP] = {{"pp", "N", "the pipeline-parallel degree", 0},
+        parse_positive, AT(pp), POSITIVE},
+    [OPTION_RELEASE] = {{"release", NULL, "zero the consumed-sample counts of layout megatron", 0},
+        parse_flag, AT(release), FLAG},
+    [OPTION_TP_RULE] = {{"tp-rule", "GLOB:RULE", "how an unknown tensor is cut over ranks: replica, dim0 or dim1",
+        OPTION_REPEATS},
+        parse_tp_rule, 0, "GLOB:replica, GLOB:dim0 or GLOB:dim1"},
+    [OPTION_CACHE] = {{"cache", "SIZE", "memory for computed blocks (default: 256M)", OPTION_MOUNT_WIDE},
+        parse_size, AT(cache), "a size such as 64M or 2G"},
+    [OPTION_THREADS] = {{"threads", "N", "computing threads (default: the usable CPUs)", OPTION_MOUNT_WIDE},
+        parse_threads, 0, "a whole number from 1 to 1024"},
+    [OPTION_CPU] = {{"cpu", "auto|portable|avx2|neon", "which kernel; all give the same bits", OPTION_MOUNT_WIDE},
+        parse_word, AT(cpu), NULL},
+    [OPTION_FOLLOW] = {{"follow", NULL, "watch run folders for new checkpoints", OPTION_MOUNT_WIDE},
+        parse_flag, AT(follow), FLAG},
+    [OPTION_VIEW_IDLE] = {{"view-idle", "SECONDS", "how long an unused @ view is kept (default: 600)",
+        OPTION_MOUNT_WIDE},
+        parse_positive, AT(view_idle), POSITIVE},
+};
+// clang-format on
+
+const OptionInfo *option_info(OptionId id) {
+    return &rows[id].info;
+}
+
+static Error *apply(Arena *arena, Options *options, OptionId id, const char *value) {
+    const Row *row = &rows[id];
+    if (!value && row->info.argument)
+        return error_usage("the option %s needs a value: %s", row->info.name, row->info.argument);
+    value = arena_string(arena, value ? value : "true");
+    if (!row->parse(arena, row, value, options))
+        return error_usage("the option %s cannot be \"%s\": it takes %s", row->info.name, value,
+                           row->expected ? row->expected : row->info.argument);
+    if (!(row->info.flags & OPTION_REPEATS))
+        options->given[id] = (Strings){0};
+    VEC_PUSH(arena, &options->given[id], value);
+    return NULL;
+}
+
+static bool is_selector(OptionId id) {
+    return id >= OPTION_LAST && id <= OPTION_BEST;
+}
+
+Error *options_set(Arena *arena, Options *options, OptionId id, const char *value) {
+    for (OptionId other = OPTION_LAST; is_selector(id) && is_selector(other); other++) {
+        if (other != id && options_has(options, other))
+            return error_usage("the options %s and %s exclude each other: give one of last, steps, pick and best",
+                               rows[other].info.name, rows[id].info.name);
+    }
+    return apply(arena, options, id, value);
+}
+
+Error *options_merge(Arena *arena, const Options *base, const Options *overrides, Options *merged) {
+    bool selects = false;
+    for (OptionId id = OPTION_LAST; is_selector(id); id++)
+        selects |= options_has(overrides, id);
+    Options result = {0};
+    for (OptionId id = 0; id < OPTION_COUNT; id++) {
+        bool is_dropped = is_selector(id) || (id == OPTION_WEIGHTS && base->weighting.kind == WEIGHTS_LIST);
+        const Options *from = options_has(overrides, id) || (selects && is_dropped) ? overrides : base;
+        FOR_EACH (value, from->given[id])
+            TRY(apply(arena, &result, id, *value));
+        if (id == OPTION_WEIGHTS)
+            result.weighting.divisor = from->weighting.divisor;
+    }
+    *merged = result;
+    return NULL;
+}

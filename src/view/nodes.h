@@ -1,0 +1,23 @@
+/* Walking a tree by node number. Ordinary nodes count up from the root; computed folders take ranges above them. */
+#pragma once
+
+#include "avgfs/view.h"
+
+/* Leaves a folder out of its parent's listing. */
+void tree_unlist(Tree *tree, const char *path);
+/* The node of an ordinary path that is in the tree. */
+Node tree_node(const Tree *tree, const char *path);
+uint64_t tree_size(const Tree *tree);
+
+bool tree_holds(const Tree *tree, Node node);
+bool tree_is_folder(const Tree *tree, Node node);
+Node tree_parent(const Tree *tree, Node node);
+bool tree_lookup(const Tree *tree, Node folder, const char *name, Node *node);
+bool tree_child(const Tree *tree, Node folder, uint64_t index, char name[NAME_MAX + 1], Node *node);
+/* A computed file is built in the arena. */
+const VFile *tree_file(const Tree *tree, Node node, Arena *arena);
+
+/* Room for a computed file without touching the heap. */
+#define FILE_ARENA(name)                            \
+    _Alignas(max_align_t) char name##_buffer[8192]; \
+    AUTO(arena) Arena *name = arena_in(name##_buffer, sizeof name##_buffer)
