@@ -44,7 +44,7 @@ MUST_USE Error *arena_guard(Error *(*work)(void *), void *context);
     } while (0)
 /* item is a pointer to each element in turn. */
 #define FOR_EACH(item, vec) \
-    for (__typeof__(&(vec).items[0]) item = (vec).items; (vec).count && item != (vec).items + (vec).count; item++)
+    for (__typeof__((vec).items[0]) *item = (vec).items; (vec).count && item != (vec).items + (vec).count; item++)
 /* items is NULL or came from this call. The new room is not zeroed. */
 __attribute__((returns_nonnull)) void *arena_reserve(Arena *arena, void *items, size_t *capacity, size_t wanted,
                                                      size_t size);

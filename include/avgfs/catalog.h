@@ -68,6 +68,7 @@ typedef struct Catalog {
     VEC(SideFile) side_files;
     VEC(HiddenFile) hidden;
     Strings warnings;
+    const char *signature;  /* if set, what else sources must agree in, for people: "checkpoint_version 3" */
     const char *load_path;  /* inside the view, if not the top or the one file */
     int64_t step;           /* from the checkpoint's own state, or NO_STEP */
     bool hides_train_state; /* by default */

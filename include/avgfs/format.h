@@ -81,6 +81,8 @@ struct Format {
 
 /* NULL past the end. Earlier formats win. */
 const Format *format_at(size_t index);
+/* As store_list, but a folder of chunk files, which may hold millions, comes back empty. */
+MUST_USE Error *format_list_folder(Store *store, Arena *arena, const char *folder, Listing *listing);
 /* These give NULL where no format fits. */
 const Format *format_named(const char *name);
 const Format *format_of_folder(Store *store, const char *folder, const Listing *listing);

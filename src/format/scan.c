@@ -65,13 +65,13 @@ static Error *open_side_file(Scan *scan, const char *path, const Bytes **bytes) 
     return NULL;
 }
 
-static Error *list_folder(Scan *scan, const char *folder, Listing *listing) {
+static Error *check_depth(const Scan *scan, const char *folder) {
     size_t depth = 0;
     for (const char *at = folder; *at; at++)
         depth += *at == '/';
     if (depth >= MAX_DEPTH)
         return error_new("%s: folders nest deeper than the limit of %d", scan->catalog->path, MAX_DEPTH);
-    return store_list(scan->store, scan->arena, folder, listing);
+    return NULL;
 }
 
 Error *scan_side_files(Scan *scan, const char *path, bool is_folder, bool is_train_state, const Part *owner) {
@@ -83,7 +83,8 @@ Error *scan_side_files(Scan *scan, const char *path, bool is_folder, bool is_tra
         return NULL;
     }
     Listing listing;
-    TRY(list_folder(scan, path, &listing));
+    TRY(check_depth(scan, path));
+    TRY(store_list(scan->store, scan->arena, path, &listing));
     FOR_EACH (item, listing)
         TRY(scan_side_files(scan, path_join(scan->arena, path, item->name), item->is_folder, is_train_state, owner));
     return NULL;
@@ -150,7 +151,8 @@ static Error *read_weights(Scan *scan, const char *folder, Listing *listing) {
 static Error *walk_folder(Walk *walk, const char *folder) {
     Scan *scan = &walk->scan;
     Listing listing;
-    TRY(list_folder(scan, folder, &listing));
+    TRY(check_depth(scan, folder));
+    TRY(format_list_folder(scan->store, scan->arena, folder, &listing));
     walk->is_nemo |= listing_find(&listing, "model_config.yaml") != NULL;
     if (walk->wants_weights) {
         TRY(read_weights(scan, folder, &listing));

@@ -26,6 +26,13 @@ const Format *format_named(const char *name) {
     return format;
 }
 
+bool zarr_is_array(Store *store, const char *folder) __attribute__((weak));
+
+Error *format_list_folder(Store *store, Arena *arena, const char *folder, Listing *listing) {
+    *listing = (Listing){0};
+    return zarr_is_array && zarr_is_array(store, folder) ? NULL : store_list(store, arena, folder, listing);
+}
+
 const Format *format_of_folder(Store *store, const char *folder, const Listing *listing) {
     const Format *format;
     for (size_t i = 0; (format = format_at(i)) && !(format->is_folder && format->is_folder(store, folder, listing));)
