@@ -50,7 +50,6 @@ struct Pickle {
     uint8_t kind;     /* PickleKind */
     uint8_t call;     /* PickleCall, of an object */
     bool is_unshared; /* only one node refers to it, so the writer need not remember it */
-    uint8_t marks;    /* for the graph's maker */
     uint32_t count;
     union {
         int64_t integer;
@@ -63,7 +62,7 @@ struct Pickle {
 
 /* Reads the pickle (protocol 0 to 5) that starts at *offset, and moves *offset past it. Refuses one that is longer
  * than MAX_PICKLE_BYTES, or whose graph would outgrow PICKLE_GRAPH_BYTES. An error does not name the source. */
-#define PICKLE_GRAPH_BYTES (640 * MIB)
+#define PICKLE_GRAPH_BYTES (768 * MIB)
 MUST_USE Error *pickle_read(Arena *arena, const Bytes *bytes, Reading *reading, uint64_t *offset, const Pickle **root);
 
 /* Asked about every reference that the writer follows. parent is NULL for the root, and key is NULL unless *node is a
@@ -71,8 +70,12 @@ MUST_USE Error *pickle_read(Arena *arena, const Bytes *bytes, Reading *reading, 
  * shared, give the same replacement each time. NULL leaves out a dict's item, a list's element or an object's state. */
 typedef Error *(*PickleHook)(void *context, const Pickle *parent, const Pickle *key, const Pickle **node);
 /* Appends the graph as protocol 2, with only the opcodes of weights_only wherever the graph allows. Shared identity
- * and cycles survive. hook may be NULL. Refuses nesting past MAX_NESTING. */
+ * and cycles survive. hook may be NULL. Refuses nodes deeper than PICKLE_MAX_DEPTH. */
 MUST_USE Error *pickle_write(const Pickle *root, PickleHook hook, void *context, Text *out);
+
+/* How deep a recursion over nodes may go: an object and its attributes are two nodes, and a tensor is a few. */
+#define PICKLE_MAX_DEPTH (2 * MAX_NESTING + 16)
+MAKES_ERROR Error *pickle_error_too_deep(void);
 
 /* Looking. */
 static inline bool pickle_is(const Pickle *node, PickleKind kind) {

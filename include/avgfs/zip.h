@@ -34,7 +34,6 @@ typedef struct {
     VFile *out;
     Text directory;
     uint64_t member_count;
-    size_t late_count;
 } ZipWriter;
 
 /* With its true CRC. */
