@@ -6,8 +6,10 @@ bench: $(BUILD)/avgfs $(BUILD)/ceiling test-env
 	AVGFS=$(abspath $<) PYTHONPATH=tests/loaders $(PYTHON) tests/bench/main.py \
 		--ceiling $(BUILD)/ceiling --data $(BENCH_DATA) $(BENCH_ARGS)
 
-$(BUILD)/ceiling: $(BUILD)/tests/bench/ceiling.o
+$(BUILD)/ceiling: $(BUILD)/tests/bench/ceiling.o $(BUILD)/src/fuse/channel.o
 	$(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ $(FUSE_LIBS) -pthread
+
+-include $(BUILD)/tests/bench/ceiling.d
 
 # Built with the tests, so that it cannot rot between benchmarks.
 test: $(BUILD)/ceiling

@@ -1,17 +1,17 @@
 // Usage: ceiling FILE.safetensors MOUNTPOINT
 // The fastest that FUSE can be: shows a file with FILE's header and size whose tensors are constant bytes.
-// Keep its mount settings equal to those in src/fuse.
-#define FUSE_USE_VERSION 34
+// Its mount settings and request loop are avgfs's own.
+#include "avgfs/channel.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <fuse_lowlevel.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-enum { FILE_INODE = 2, HEAD_SIZE = 1 << 20, LARGEST_READ = 1 << 20, TIMEOUT_SECONDS = 86400 };
+enum { FILE_INODE = 2, HEAD_SIZE = 1 << 20, LARGEST_READ = 1 << 20 };
 
 typedef struct {
     off_t size;
@@ -30,9 +30,7 @@ static struct stat describe(fuse_req_t request, fuse_ino_t inode) {
 
 static void on_init(void *content, struct fuse_conn_info *connection) {
     (void)content;
-    connection->want &= ~FUSE_CAP_AUTO_INVAL_DATA;
-    connection->max_background = 64;
-    connection->congestion_threshold = 48;
+    channel_configure(connection);
 }
 
 static void on_lookup(fuse_req_t request, fuse_ino_t parent, const char *name) {
@@ -41,19 +39,19 @@ static void on_lookup(fuse_req_t request, fuse_ino_t parent, const char *name) {
         return;
     }
     struct fuse_entry_param entry = {.ino = FILE_INODE, .attr = describe(request, FILE_INODE)};
-    entry.attr_timeout = entry.entry_timeout = TIMEOUT_SECONDS;
+    entry.attr_timeout = entry.entry_timeout = CHANNEL_CACHE_SECONDS;
     fuse_reply_entry(request, &entry);
 }
 
 static void on_getattr(fuse_req_t request, fuse_ino_t inode, struct fuse_file_info *file) {
     (void)file;
     struct stat status = describe(request, inode);
-    fuse_reply_attr(request, &status, TIMEOUT_SECONDS);
+    fuse_reply_attr(request, &status, CHANNEL_CACHE_SECONDS);
 }
 
 static void on_open(fuse_req_t request, fuse_ino_t inode, struct fuse_file_info *file) {
     (void)inode;
-    file->keep_cache = 1;
+    channel_configure_file(file);
     fuse_reply_open(request, file);
 }
 
@@ -90,14 +88,12 @@ int main(int argc, char **argv) {
     }
     const struct fuse_lowlevel_ops operations = {
         .init = on_init, .lookup = on_lookup, .getattr = on_getattr, .open = on_open, .read = on_read};
-    char *options[] = {argv[0], "-o", "ro,nosuid,nodev,default_permissions"};
+    char *options[] = {argv[0], "-o", CHANNEL_MOUNT_OPTIONS};
     struct fuse_args arguments = FUSE_ARGS_INIT(3, options);
     struct fuse_session *session = fuse_session_new(&arguments, &operations, sizeof operations, &content);
     if (!session || fuse_session_mount(session, argv[2]) != 0 || fuse_daemonize(0) != 0)
         return 3;
-    struct fuse_loop_config loop = {.clone_fd = 0, .max_idle_threads = 10};
-    int status = fuse_session_loop_mt(session, &loop);
-    fuse_session_unmount(session);
-    fuse_session_destroy(session);
-    return status != 0;
+    cpu_set_t cpus;
+    size_t cpu_count = sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? CPU_COUNT(&cpus) : 1;
+    return channel_serve(session, channel_worker_limit(cpu_count), NULL, NULL) != 0;
 }
