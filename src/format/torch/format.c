@@ -1,0 +1,78 @@
+#include "torch_file.h"
+
+Error *torch_load(Arena *arena, const Bytes *bytes, Reading *reading, const TorchFile **file) {
+    TorchFile *opened = NEW(arena, TorchFile);
+    *file = opened;
+    return torch_open(arena, arena, bytes, reading, opened);
+}
+
+Error *torch_load_tensor(Arena *arena, const Bytes *bytes, Reading *reading, const Tensor **tensor) {
+    AUTO(arena) Arena *scratch = arena_new();
+    TorchFile file = {0};
+    TRY(torch_open(arena, scratch, bytes, reading, &file));
+    TRY_IN(torch_tensor_at(arena, &file, file.root, tensor), "%s", bytes->name);
+    return *tensor ? NULL : error_new("%s: it does not hold one ordinary tensor", bytes->name);
+}
+
+const Pickle *torch_root(const TorchFile *file) {
+    return file->root;
+}
+
+static int64_t find_step(const Pickle *root) {
+    static const char *const keys[] = {"global_step", "global_steps", "iteration",   "step", "steps",
+                                       "iter_num",    "iter",         "num_updates", "epoch"};
+    /* fairseq counts updates in the last entry of a history. */
+    const Pickle *history = pickle_get(root, "optimizer_history");
+    const Pickle *holders[] = {root, pickle_at(history, pickle_length(history) - 1)};
+    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+        for (size_t j = 0; j < COUNT_OF(holders); j++) {
+            int64_t step;
+            if (pickle_to_int(pickle_get(holders[j], keys[i]), &step) && step >= 0)
+                return step;
+        }
+    }
+    return NO_STEP;
+}
+
+static Error *read_file(Scan *scan, Part *part, WeightFile *weights) {
+    TorchFile *file = weights->detail = NEW(scan->arena, TorchFile);
+    TRY(torch_open(scan->arena, scan->arena, weights->bytes, scan->reading, file));
+    TRY_IN(torch_list_tensors(scan->catalog, part, weights, file), "%s", weights->bytes->name);
+    if (scan->catalog->step == NO_STEP)
+        scan->catalog->step = find_step(file->root);
+    return NULL;
+}
+
+Error *torch_add_part(Catalog *catalog, const char *folder, const char *name, const Pickle *root,
+                      const TorchFile *origin, Part **part) {
+    Arena *arena = catalog->arena;
+    TorchFile *file = NEW(arena, TorchFile);
+    if (origin)
+        *file = (TorchFile){.records = origin->records, .is_big_endian = origin->is_big_endian};
+    file->root = root;
+    WeightFile *weights = NEW(arena, WeightFile);
+    *weights = (WeightFile){name, bytes_memory(arena, path_join(arena, folder, name), "", 0), file};
+    *part = catalog_add_part(catalog, &torch_format, folder);
+    VEC_PUSH(arena, &(*part)->files, weights);
+    return torch_list_tensors(catalog, *part, weights, file);
+}
+
+static Error *write_file(const WriteJob *job, VFile *out) {
+    AUTO(arena) Arena *scratch = arena_new();
+    const WeightFile *template = job->template_file;
+    TorchArchive archive = {.scratch = scratch, .out = out, .source = template ? template->detail : NULL};
+    if (!template)
+        return torch_write_flat(job, &archive);
+    TRY_IN(job->is_native ? torch_write_native(job, &archive) : torch_write_flat(job, &archive), "%s",
+           template->bytes->name);
+    return NULL;
+}
+
+const Format torch_format = {
+    .name = "torch",
+    .recognise = torch_recognise,
+    .extension = ".pt",
+    .folder_file = "pytorch_model.bin",
+    .read_file = read_file,
+    .write_file = write_file,
+};
