@@ -1,0 +1,18 @@
+/* Megatron's legacy tree: a tracker file beside iter_NNNNNNN/mp_rank_TT[_PPP][_EEE]/model_optim_rng.pt. */
+#pragma once
+
+#include "avgfs/torch.h"
+
+extern const Format megatron_format;
+
+#define MEGATRON_WEIGHT_FILE "model_optim_rng.pt"
+
+/* Adds the tracker file for an iteration, where 0 is a release, and returns the folder that it names. */
+const char *megatron_add_tracker(Catalog *catalog, int64_t iteration);
+/* Puts a rank's part in the view. Its ids leave out the iteration's folder, so that it pairs across steps. */
+void megatron_place_part(Catalog *catalog, Part *part, const char *iteration_folder, const char *rank_folder);
+
+/* A number in a saved dict or Namespace; 0 unless it is there and positive. */
+uint64_t state_count(const Pickle *mapping, const char *key);
+/* Whether name is pattern, in which each "#" stands for up to nine digits. Those go to numbers, unless it is NULL. */
+bool name_has_numbers(const char *name, const char *pattern, uint64_t *numbers);

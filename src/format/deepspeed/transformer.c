@@ -1,0 +1,84 @@
+/* Forks of Megatron-DeepSpeed number their layers differently, so a layer's role comes from its keys. */
+#include "avgfs/deepspeed.h"
+
+#include <inttypes.h>
+
+LayerRole layer_role(const Part *rank) {
+    static const struct {
+        const char *key;
+        LayerRole role;
+    } marks[] = {
+        {"word_embeddings.weight", LAYER_EMBEDDING},
+        {"input_layernorm.weight", LAYER_BLOCK},
+        {"weight", LAYER_NORM},
+        {"lm_head.weight", LAYER_HEAD},
+    };
+    FOR_EACH (entry, rank->entries) {
+        for (size_t i = 0; i < COUNT_OF(marks); i++) {
+            /* A linear layer has a bare weight too. */
+            bool fits = marks[i].role != LAYER_NORM || (entry->tensor && entry->tensor->rank == 1);
+            if (fits && string_equal(entry->name, marks[i].key))
+                return marks[i].role;
+        }
+    }
+    return rank->entries.count ? LAYER_UNKNOWN : LAYER_EMPTY;
+}
+
+static const char *layer_name(const Layer *layer) {
+    return path_base(layer_file(layer, 0));
+}
+
+static Error *place_layer(Arena *arena, const Layer *layer, const Layer *previous, Transformer *model) {
+    if (layer->role == LAYER_UNKNOWN)
+        return error_new("%s holds \"%s\", and is no embedding, block, final norm or head of a GPT model",
+                         layer_name(layer), layer->ranks[0]->entries.items[0].name);
+    bool continues_blocks = previous && previous->role == LAYER_BLOCK && layer->role == LAYER_BLOCK;
+    if (previous && layer->role <= previous->role && !continues_blocks)
+        return error_new("%s cannot follow %s: a GPT model has one embedding, its blocks, one final norm and at most "
+                         "one head",
+                         layer_name(layer), layer_name(previous));
+    if (continues_blocks && layer->position != previous->position + 1)
+        return error_new("a block is missing: there are no layer_%02" PRIu64 " files", previous->position + 1);
+
+    if (layer->role == LAYER_EMBEDDING)
+        model->embedding = layer;
+    else if (layer->role == LAYER_BLOCK)
+        VEC_PUSH(arena, &model->blocks, layer);
+    else if (layer->role == LAYER_NORM)
+        model->norm = layer;
+    else
+        model->head = layer;
+    return NULL;
+}
+
+static Error *check_complete(const Transformer *model) {
+    const Pickle *args = model->pipeline->args;
+    if (!model->embedding)
+        return error_new("the embedding is missing: no layer file holds \"word_embeddings.weight\"");
+    if (!model->blocks.count)
+        return error_new("the blocks are missing: no layer file holds \"input_layernorm.weight\"");
+    uint64_t wanted = state_count(args, "num_layers");
+    if (wanted && wanted != model->blocks.count)
+        return error_new("args.num_layers is %" PRIu64 ", but there are %zu blocks, from %s to %s", wanted,
+                         model->blocks.count, layer_name(model->blocks.items[0]),
+                         layer_name(model->blocks.items[model->blocks.count - 1]));
+    if (!model->norm)
+        return error_new("the final norm is missing: no layer file holds a bare \"weight\"");
+    if (!model->head && pickle_is_true(pickle_get(args, "untie_embeddings_and_output_weights")))
+        return error_new("the untied head is missing: no layer file holds \"lm_head.weight\"");
+    return NULL;
+}
+
+Error *pipeline_to_transformer(Arena *arena, const Pipeline *pipeline, Transformer *model) {
+    *model = (Transformer){.pipeline = pipeline};
+    model->is_gated = pickle_is_true(pickle_get(pipeline->args, "swiglu")) ||
+                      pickle_is_true(pickle_get(pipeline->args, "glu_activation"));
+    const Layer *previous = NULL;
+    FOR_EACH (layer, pipeline->layers) {
+        if (layer->role == LAYER_EMPTY)
+            continue;
+        TRY(place_layer(arena, layer, previous, model));
+        previous = layer;
+    }
+    return check_complete(model);
+}

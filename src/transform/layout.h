@@ -1,0 +1,55 @@
+/* What the layouts share: a request, and tensors as the tensor-parallel ranks hold them. */
+#pragma once
+
+#include "avgfs/deepspeed.h"
+#include "avgfs/json.h"
+#include "avgfs/transform.h"
+
+typedef struct {
+    Arena *arena;
+    Reading *reading;
+    const Options *options;
+    const Catalog *assets, *source;
+    Transformer model;
+    Catalog *result;
+} Conversion;
+
+typedef enum {
+    CUT_UNKNOWN,
+    CUT_REPLICA,
+    CUT_ROWS,
+    CUT_COLUMNS,
+    CUT_GATED, /* by rows, but each rank holds its share of two stacked halves */
+} Cut;
+
+typedef struct {
+    const char *key;
+    const Layer *layer;
+    Cut cut;
+    const Tensor **ranks; /* one for each source rank, all of one shape and dtype */
+    uint64_t rank_count;
+} Sharded;
+
+typedef struct {
+    VEC(Sharded *) tensors; /* in the order of rank 0 */
+    Map by_key;
+} ShardedLayer;
+
+/* A usage error unless each is GLOB:replica, GLOB:dim0 or GLOB:dim1. */
+MUST_USE Error *sharded_check_rules(const Strings *rules);
+/* Refuses ranks that differ in keys, shapes or dtypes. */
+MUST_USE Error *sharded_gather(const Conversion *conversion, const Layer *layer, ShardedLayer *gathered);
+/* The tensors that degree ranks would hold. A replica comes from the source rank at the same fraction of the whole. */
+MUST_USE Error *sharded_recut(Arena *arena, const Sharded *sharded, uint64_t degree, const Tensor **ranks);
+
+MUST_USE Error *layout_megatron(Conversion *conversion);
+MUST_USE Error *layout_bloom(Conversion *conversion);
+
+typedef struct {
+    uint64_t vocabulary, hidden;
+    DType dtype; /* the embedding's */
+} BloomSizes;
+
+/* Adds config.json: the one in the assets, checked and completed, or one derived from args. *dtype is what the options
+ * or that file ask for, or DTYPE_NONE. */
+MUST_USE Error *bloom_add_config(Conversion *conversion, BloomSizes sizes, DType *dtype);
