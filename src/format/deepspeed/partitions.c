@@ -23,6 +23,11 @@ static uint64_t flat_count(Flat flat) {
     return flat.bytes->size / dtype_size(flat.dtype);
 }
 
+/* The elements that each rank would hold, with padding. */
+static uint64_t rank_share(const Zero *zero, uint64_t count) {
+    return divide_up(count, max_u64(zero->shards.count, 1));
+}
+
 static Error *flat_at(Arena *arena, const ZeroFile *file, const Pickle *node, Flat *flat) {
     const Tensor *tensor = NULL;
     TRY(torch_tensor_at(arena, file->file, node, &tensor));
@@ -102,7 +107,7 @@ static Error *add_chained_group(Zero *zero, size_t group, const Pickle *shapes) 
         used += parameter.count + padding;
     }
     /* A group is padded to a multiple of twice the ranks, and the padding may or may not have been saved. */
-    if (divide_up(used, 2 * ranks) != divide_up(flat_count(whole), 2 * ranks))
+    if (divide_up(rank_share(zero, used), 2) != divide_up(rank_share(zero, flat_count(whole)), 2))
         return refuse_count(used, flat_count(whole));
     return NULL;
 }
@@ -119,7 +124,7 @@ static Error *add_chained(Zero *zero, const Pickle *groups) {
 /* Joins the share that starts at first in each rank's buffer. */
 static Error *add_shared_out(Zero *zero, const Parameter *parameter, const Flat *buffers, uint64_t first) {
     size_t ranks = zero->shards.count;
-    uint64_t share = divide_up(parameter->count, ranks);
+    uint64_t share = rank_share(zero, parameter->count);
     Flat *shares = NEW_ARRAY(zero->arena, Flat, ranks), whole;
     for (size_t rank = 0; rank < ranks; rank++) {
         if (!range_within(first, share, flat_count(buffers[rank])))
@@ -155,7 +160,7 @@ static Error *add_stage_3(Zero *zero, const Pickle *groups) {
             Parameter parameter;
             TRY(read_parameter(shapes, i, &parameter));
             TRY(add_shared_out(zero, &parameter, buffers, used));
-            used += divide_up(parameter.count, ranks);
+            used += rank_share(zero, parameter.count);
         }
     }
     for (size_t rank = 0; rank < ranks; rank++)
