@@ -1,14 +1,12 @@
 /* Finds the arrays and groups of a store. An array's folder is never listed. */
 #include "store.h"
 
+#include "avgfs/mcore.h"
+
 #include <string.h>
 
 #define MAX_GROUP_DEPTH 32
 #define LONE_ARRAY_NAME "tensor"
-#define MEGATRON_MARKER "metadata.json"
-#define MEGATRON_TRAIN_STATE                                                                        \
-    "optimizer optimizer.* chained_*.optimizer chained_*.optimizer.* optimizer_states* rng_state* " \
-    "rerun_state_machine*"
 
 typedef struct {
     Arena *arena;
@@ -68,7 +66,7 @@ static bool file_says(Store *store, const char *folder, const char *name, const 
 }
 
 static bool is_megatron(Store *store, const char *folder) {
-    return file_says(store, folder, MEGATRON_MARKER, "sharded_backend", "zarr");
+    return file_says(store, folder, MCORE_MARKER, MCORE_BACKEND_KEY, "zarr");
 }
 
 bool zarr_is_array(Store *store, const char *folder) {
@@ -140,7 +138,7 @@ static Error *add_array(Walk *walk, const char *folder, ZarrNode *node) {
                          store_name(walk->scan->store, arena, walk->folder), twin->path, node->path, name);
     Entry entry = {.name = name,
                    .top = slash ? arena_substring(arena, node->path, (size_t)(slash - node->path)) : NULL,
-                   .is_train_state = walk->zarr->is_megatron && string_matches(name, MEGATRON_TRAIN_STATE),
+                   .is_train_state = walk->zarr->is_megatron && mcore_is_train_state(name),
                    .origin = node};
     TRY(zarr_tensor(walk->scan, folder, node->metadata.array, walk->zarr->is_megatron, &entry.tensor));
     return catalog_add_entry(walk->scan->catalog, walk->part, entry);
@@ -218,12 +216,12 @@ static Error *claim_megatron_companion(Walk *walk, StoreItem *item) {
         catalog_hide(scan->catalog, path, "lock files");
         return NULL;
     }
-    item->claimed = string_matches(item->name, MEGATRON_MARKER " common.pt *._extra_state");
+    item->claimed = string_matches(item->name, MCORE_MARKER " common.pt *._extra_state");
     if (!item->claimed && item->is_folder)
         TRY(holds_objects(scan->store, path, &item->claimed));
     if (!item->claimed)
         return NULL;
-    return scan_side_files(scan, path, item->is_folder, string_matches(item->name, MEGATRON_TRAIN_STATE), walk->part);
+    return scan_side_files(scan, path, item->is_folder, mcore_is_train_state(item->name), walk->part);
 }
 
 /* Holding the top file gives the checkpoint a size and a time. */

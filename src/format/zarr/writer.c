@@ -1,6 +1,8 @@
 /* Decides where each tensor of a view lies in a store, and on what grid. */
 #include "store.h"
 
+#include "avgfs/mcore.h"
+
 #include <string.h>
 
 #define NEW_CHUNK_BYTES (16 * MIB)
@@ -158,9 +160,7 @@ static void add_warnings(const Writer *writer) {
         VEC_PUSH(job->arena, job->warnings,
                  "tensorstore reads bfloat16 arrays, but zarr-python 3 does not: for it, use --dtype float32");
     if (has_optimizer && writer->template && writer->template->is_megatron)
-        VEC_PUSH(job->arena, job->warnings,
-                 "the optimiser is the template's and holds unaveraged master weights, so resuming from it would undo "
-                 "the average; --train-state hide leaves it out");
+        VEC_PUSH(job->arena, job->warnings, MCORE_MASTER_WEIGHTS_WARNING);
 }
 
 static Error *write_store(int version, const WriteJob *job, Tree *tree, const char *folder) {
