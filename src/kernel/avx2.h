@@ -17,6 +17,20 @@ AVX2 INLINE void store_256(void *at, __m256i value) {
     _mm256_storeu_si256(at, value);
 }
 
+/* Hides a constant from GCC, which would build it anew at each use, in three instructions. */
+AVX2 INLINE __m256i kept(__m256i constant) {
+    __asm__("" : "+x"(constant));
+    return constant;
+}
+
+AVX2 INLINE __m256i splat_16(int value) {
+    return kept(_mm256_set1_epi16((short)value));
+}
+
+AVX2 INLINE __m256i splat_32(int value) {
+    return kept(_mm256_set1_epi32(value));
+}
+
 AVX2 INLINE __m256i floats_to_f16(__m256 low, __m256 high) {
     return _mm256_set_m128i(_mm256_cvtps_ph(high, _MM_FROUND_TO_NEAREST_INT),
                             _mm256_cvtps_ph(low, _MM_FROUND_TO_NEAREST_INT));
@@ -25,6 +39,6 @@ AVX2 INLINE __m256i floats_to_f16(__m256 low, __m256 high) {
 /* Rounds to nearest even, and leaves rubbish in the low half of each lane. */
 AVX2 INLINE __m256i bf16_in_high_halves(__m256 value) {
     __m256i bits = _mm256_castps_si256(value);
-    __m256i is_odd = _mm256_srli_epi32(bits, 16) & _mm256_set1_epi32(1);
-    return _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7FFF)), is_odd);
+    __m256i is_odd = _mm256_srli_epi32(bits, 16) & splat_32(1);
+    return _mm256_add_epi32(_mm256_add_epi32(bits, splat_32(0x7FFF)), is_odd);
 }

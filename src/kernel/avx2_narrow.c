@@ -30,10 +30,10 @@
 #define LEAST_WEIGHT 0x1p-60
 
 typedef struct {
-    bool is_whole;   /* the weights are whole numbers and the sum is divided; otherwise they include the divisor */
-    int spare_bits;  /* 24 - b */
-    float divisor;   /* if is_whole */
-    float tolerance; /* the radius is this times M */
+    __m256i spread;   /* the largest e, shifted to the exponent's place; if is_whole */
+    __m256 divisor;   /* if is_whole */
+    __m256 tolerance; /* the radius is this times M */
+    bool is_whole;    /* the weights are whole numbers and the sum is divided; otherwise they include the divisor */
     float weights[MAX_TERMS];
 } Plan;
 
@@ -55,7 +55,7 @@ static double lowest_bit(double value) {
     return ldexp(1, exponent - 53 + __builtin_ctzll(significand));
 }
 
-static bool plan_whole_weights(const KernelJob *job, double total, Plan *plan) {
+AVX2 static bool plan_whole_weights(const KernelJob *job, double total, Plan *plan) {
     double unit = INFINITY;
     for (size_t term = 0; term < job->term_count; term++) {
         if (!isnormal(job->weights[term]))
@@ -68,14 +68,15 @@ static bool plan_whole_weights(const KernelJob *job, double total, Plan *plan) {
         return false;
     for (size_t term = 0; term < job->term_count; term++)
         plan->weights[term] = (float)(job->weights[term] / unit);
-    plan->divisor = (float)(job->divisor / unit);
-    plan->spare_bits = 24;
-    while (total > unit * (1 << (24 - plan->spare_bits)))
-        plan->spare_bits--;
+    int precision = job->out_dtype == DTYPE_F16 ? 11 : 8, weight_bits = 0;
+    while (total > unit * (1 << weight_bits))
+        weight_bits++;
+    plan->spread = splat_16((24 - precision - weight_bits) << (precision - 1));
+    plan->divisor = _mm256_set1_ps((float)(job->divisor / unit));
     return true;
 }
 
-static bool plan_make(const KernelJob *job, Plan *plan) {
+AVX2 static bool plan_make(const KernelJob *job, Plan *plan) {
     double total = 0;
     for (size_t term = 0; term < job->term_count; term++)
         total += fabs(job->weights[term]);
@@ -84,7 +85,7 @@ static bool plan_make(const KernelJob *job, Plan *plan) {
         !(gain >= 0x1p-16 && gain <= 0x1p16))
         return false;
     size_t depth = min_u64(job->term_count, GROUP_TERMS) + divide_up(job->term_count, GROUP_TERMS);
-    plan->tolerance = (float)((double)(depth + 2) * 0x1p-24 * gain);
+    plan->tolerance = _mm256_set1_ps((float)((double)(depth + 2) * 0x1p-24 * gain));
     plan->is_whole = plan_whole_weights(job, total, plan);
     for (size_t term = 0; !plan->is_whole && term < job->term_count; term++) {
         double weight = job->weights[term] / job->divisor;
@@ -97,8 +98,7 @@ AVX2 INLINE Floats widen(DType dtype, __m256i bits) {
     if (dtype == DTYPE_F16)
         return (Floats){_mm256_cvtph_ps(_mm256_castsi256_si128(bits)),
                         _mm256_cvtph_ps(_mm256_extracti128_si256(bits, 1))};
-    return (Floats){_mm256_castsi256_ps(_mm256_slli_epi32(bits, 16)),
-                    _mm256_castsi256_ps(bits & _mm256_set1_epi32(~0xFFFF))};
+    return (Floats){_mm256_castsi256_ps(_mm256_slli_epi32(bits, 16)), _mm256_castsi256_ps(bits & splat_32(~0xFFFF))};
 }
 
 AVX2 INLINE __m256i interleave_high_halves(__m256i even, __m256i odd) {
@@ -115,13 +115,13 @@ AVX2 INLINE __m256i narrow(DType dtype, Floats value) {
 AVX2 INLINE __m256i narrow_end(DType dtype, __m256 a, __m256 b) {
     if (dtype == DTYPE_F16)
         return floats_to_f16(a, b);
-    __m256i half = _mm256_set1_epi32(0x8000);
+    __m256i half = splat_32(0x8000);
     return interleave_high_halves(_mm256_add_epi32(_mm256_castps_si256(a), half),
                                   _mm256_add_epi32(_mm256_castps_si256(b), half));
 }
 
 AVX2 INLINE void partial_add(DType dtype, bool is_whole, Partial *partial, const uint8_t *at, __m256 weight) {
-    __m256i bits = load_256(at), magnitude = bits & _mm256_set1_epi16(0x7FFF);
+    __m256i bits = load_256(at), magnitude = bits & splat_16(0x7FFF);
     /* Converting from memory saves a shuffle. */
     Floats x = dtype == DTYPE_F16 ? (Floats){_mm256_cvtph_ps(load_128(at)), _mm256_cvtph_ps(load_128(at + 16))}
                                   : widen(dtype, bits);
@@ -144,42 +144,45 @@ AVX2 INLINE bool all_lanes(__m256i mask) {
     return _mm256_movemask_epi8(mask) == -1;
 }
 
-/* Lanes where M is finite and, for bfloat16, in [2^-60, 2^60): far from float32's overflow and underflow. */
-AVX2 INLINE __m256i is_moderate(DType dtype, __m256i largest) {
-    if (dtype == DTYPE_F16)
-        return _mm256_cmpgt_epi16(_mm256_set1_epi16(0x7C00), largest);
-    return _mm256_cmpgt_epi16(_mm256_set1_epi16((127 + 60) << 7), largest) &
-           _mm256_cmpgt_epi16(largest, _mm256_set1_epi16(((127 - 60) << 7) - 1));
+/* The tests below give 0 in the lanes that pass. */
+AVX2 INLINE __m256i excess(__m256i value, __m256i limit) {
+    return _mm256_subs_epu16(value, limit);
 }
 
-AVX2 INLINE __m256i is_exact(DType dtype, const Plan *plan, const Partial *partial) {
-    int fraction_bits = dtype == DTYPE_F16 ? 10 : 7;
-    /* Subnormals have the unit of exponent 1. */
-    __m256i low = _mm256_max_epu16(_mm256_srli_epi16(partial->smallest, fraction_bits), _mm256_set1_epi16(1));
-    __m256i spread = _mm256_sub_epi16(_mm256_srli_epi16(partial->largest, fraction_bits), low);
-    return _mm256_cmpgt_epi16(_mm256_set1_epi16((short)(plan->spare_bits - fraction_bits)), spread);
+AVX2 INLINE __m256i is_zero(__m256i value) {
+    return _mm256_cmpeq_epi16(value, _mm256_setzero_si256());
+}
+
+/* Passes what is finite and, for bfloat16, within 2^-60 to 2^60: far from float32's underflow and overflow. */
+AVX2 INLINE __m256i extremeness(DType dtype, __m256i smallest, __m256i largest) {
+    if (dtype == DTYPE_F16)
+        return excess(largest, splat_16(0x7BFF));
+    return excess(largest, splat_16((127 + 60) << 7)) | excess(splat_16((127 - 60) << 7), smallest);
+}
+
+/* Magnitudes whose bits differ by at most e << (p - 1) have exponents that differ by at most e. */
+AVX2 INLINE __m256i inexactness(DType dtype, const Plan *plan, const Partial *partial) {
+    return excess(excess(partial->largest, partial->smallest), plan->spread) |
+           extremeness(dtype, partial->smallest, partial->largest);
 }
 
 /* Stores sixteen elements, and says whether all are proven. */
 AVX2 INLINE bool partial_finish(DType dtype, bool is_whole, const Plan *plan, const Partial *partial, uint8_t *out) {
-    __m256i moderate = is_moderate(dtype, partial->largest);
-    __m256i proven = _mm256_cmpeq_epi16(partial->largest, _mm256_setzero_si256());
     Floats q = partial->sum;
+    __m256i exact = is_zero(is_whole ? inexactness(dtype, plan, partial) : partial->largest);
     if (is_whole) {
-        __m256 divisor = _mm256_set1_ps(plan->divisor);
-        q = (Floats){q.a / divisor, q.b / divisor};
+        q = (Floats){q.a / plan->divisor, q.b / plan->divisor};
         store_256(out, narrow(dtype, q));
-        proven |= moderate & is_exact(dtype, plan, partial);
-        if (all_lanes(proven))
+        if (all_lanes(exact))
             return true;
     }
     Floats m = widen(dtype, partial->largest);
-    __m256 tolerance = _mm256_set1_ps(plan->tolerance);
+    __m256 tolerance = plan->tolerance;
     __m256i below = narrow_end(dtype, _mm256_fnmadd_ps(tolerance, m.a, q.a), _mm256_fnmadd_ps(tolerance, m.b, q.b));
     __m256i above = narrow_end(dtype, _mm256_fmadd_ps(tolerance, m.a, q.a), _mm256_fmadd_ps(tolerance, m.b, q.b));
     if (!is_whole)
         store_256(out, below);
-    return all_lanes(proven | (moderate & _mm256_cmpeq_epi16(below, above)));
+    return all_lanes(exact | is_zero((below ^ above) | extremeness(dtype, partial->largest, partial->largest)));
 }
 
 typedef struct {
