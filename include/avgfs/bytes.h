@@ -68,6 +68,8 @@ MUST_USE Error *reading_use_slot(Reading *reading, size_t slot);
 void reading_drop_chunks(Reading *reading);
 /* Fails if a file that was read since the last call has changed. Nothing read may be shown before this passes. */
 MUST_USE Error *reading_verify(Reading *reading);
+/* Verifies after work that may have failed. A change explains a failure, so it takes the place of that error. */
+MUST_USE Error *reading_finish(Reading *reading, Error *error);
 /* Source bytes read since the last call. */
 uint64_t reading_take_count(Reading *reading);
 

@@ -27,6 +27,8 @@ uint64_t cache_new_owner(Cache *cache);
  * kept. A fill may acquire other keys. Pinned entries count against the budget but are never evicted. */
 MUST_USE Error *cache_acquire(Cache *cache, CacheKey key, size_t size, CacheFill fill, void *context,
                               CacheEntry **entry);
+/* As cache_acquire, but *entry is NULL where it would have to start a fill. */
+MUST_USE Error *cache_find(Cache *cache, CacheKey key, CacheEntry **entry);
 const uint8_t *cache_data(const CacheEntry *entry);
 /* used is how many bytes the caller took. An entry that has been read through is the first to go. */
 void cache_release(Cache *cache, CacheEntry *entry, size_t used);

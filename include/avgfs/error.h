@@ -47,7 +47,11 @@ MAKES_ERROR PRINTF(2) Error *error_context(Error *error, const char *format, ...
 /* Adds a line at the end: a detail, or the way out. */
 MAKES_ERROR PRINTF(2) Error *error_hint(Error *error, const char *format, ...);
 MAKES_ERROR Error *error_with_kind(Error *error, ErrorKind kind);
+MAKES_ERROR Error *error_with_number(Error *error, int number);
 MAKES_ERROR Error *error_copy(const Error *error);
+
+/* The first if there is one, freeing the other; else the second. */
+MUST_USE Error *error_prefer(Error *first, Error *second);
 
 const char *error_message(const Error *error);
 ErrorKind error_kind(const Error *error);

@@ -24,7 +24,8 @@ typedef struct {
     const Mix *mix;     /* NULL if dropped or opaque. Tied tensors have the same pointer */
     const char *root;   /* the prefix of entry->name that is its root; "" for the whole object; NULL unless a weight */
     const char *reason;
-    const char *file; /* where it ended up; writers of folders may set it */
+    const char *file;             /* where it ended up; writers of folders may set it */
+    const uint16_t *term_sources; /* for each term of the mix, its place in the recipe */
     Fate fate;
     Role role;
     bool is_added; /* the template lacks it. A native writer adds it under root, as name */
@@ -62,6 +63,7 @@ struct Format {
 
     /* A file format. Sharding and index files are handled for it. */
     const char *folder_file; /* its name in a model folder: "model.safetensors" */
+    bool is_flat;            /* it has no nesting, so a root implies bare */
     Error *(*read_file)(Scan *scan, Part *part, WeightFile *file);
     Error *(*write_file)(const WriteJob *job, VFile *out);
 

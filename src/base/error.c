@@ -99,7 +99,8 @@ static Error *replace(Error *old, Error *replacement) {
 Error *error_context(Error *error, const char *format, ...) {
     FORMAT_LINE(line, format);
     /* Several layers may know the file; it is named once. */
-    if (string_starts(error->message, line) && error->message[strlen(line)] == ':')
+    if (string_starts(error->message, line) &&
+        (error->message[strlen(line)] == ':' || error->message[strlen(line)] == '/'))
         return error;
     return replace(error, assemble(error->kind, error->number, line, ": ", error->message));
 }
@@ -115,8 +116,21 @@ Error *error_with_kind(Error *error, ErrorKind kind) {
     return error;
 }
 
+Error *error_with_number(Error *error, int number) {
+    if (error != &no_memory)
+        error->number = number;
+    return error;
+}
+
 Error *error_copy(const Error *error) {
     return assemble(error->kind, error->number, error->message, "", "");
+}
+
+Error *error_prefer(Error *first, Error *second) {
+    if (!first)
+        return second;
+    error_free(second);
+    return first;
 }
 
 const char *error_message(const Error *error) {

@@ -282,14 +282,9 @@ static Error *read_path(Walk *walk, StoreRules rules) {
 
 static Error *read_catalog(Walk *walk, StoreRules rules, Catalog **catalog) {
     *catalog = walk->scan.catalog;
-    Error *error = read_path(walk, rules);
-    /* Even after a failure: the reading must not go on pointing at files that are about to be closed. */
-    Error *change = reading_verify(walk->scan.reading);
+    Error *error = reading_finish(walk->scan.reading, read_path(walk, rules));
     reading_drop_chunks(walk->scan.reading);
-    if (!change)
-        return error;
-    error_free(error);
-    return change;
+    return error;
 }
 
 Error *catalog_read(Arena *arena, const char *path, StoreRules rules, Reading *reading, Catalog **catalog) {

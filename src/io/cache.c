@@ -31,16 +31,20 @@ struct Cache {
     size_t bucket_count, entry_count;
     /* The kernel keeps the pages that it was served, so what was read through goes before what is still awaited. */
     Link spent, awaited;
-    uint64_t budget, last_owner;
+    uint64_t budget, last_owner, unpinned_bytes;
     CacheCounts counts;
 };
 
-static void list_remove(Link *link) {
+static void list_remove(Cache *cache, CacheEntry *entry) {
+    Link *link = &entry->link;
+    cache->unpinned_bytes -= entry->size + ENTRY_OVERHEAD;
     link->older->newer = link->newer;
     link->newer->older = link->older;
 }
 
-static void list_add_newest(Link *list, Link *link) {
+static void list_add_newest(Cache *cache, Link *list, CacheEntry *entry) {
+    Link *link = &entry->link;
+    cache->unpinned_bytes += entry->size + ENTRY_OVERHEAD;
     *link = (Link){list->older, list};
     list->older->newer = link;
     list->older = link;
@@ -124,12 +128,11 @@ static void forget(Cache *cache, CacheEntry *entry) {
 /* Returns the evicted entries as a chain, to be freed outside the lock. */
 static CacheEntry *trim(Cache *cache) {
     CacheEntry *evicted = NULL;
-    while (cache->counts.bytes > cache->budget) {
+    /* Large pinned chunks must not leave blocks without any room, or each would be computed again for every read. */
+    while (cache->counts.bytes > cache->budget && cache->unpinned_bytes > cache->budget / 2) {
         Link *list = cache->spent.newer != &cache->spent ? &cache->spent : &cache->awaited;
-        if (list->newer == list)
-            break;
         CacheEntry *oldest = (CacheEntry *)list->newer;
-        list_remove(&oldest->link);
+        list_remove(cache, oldest);
         forget(cache, oldest);
         cache->counts.evictions++;
         oldest->chain = evicted;
@@ -154,7 +157,7 @@ static uint8_t *take_buffer(CacheEntry *evicted, size_t size) {
 /* This and the next are entered with the lock, and leave without it. */
 static Error *await_fill(Cache *cache, CacheEntry *entry) {
     if (entry->pins++ == 0)
-        list_remove(&entry->link);
+        list_remove(cache, entry);
     cache->counts.hits++;
     while (entry->is_filling)
         pthread_cond_wait(&cache->filled, &cache->lock);
@@ -207,6 +210,19 @@ Error *cache_acquire(Cache *cache, CacheKey key, size_t size, CacheFill fill, vo
     return error;
 }
 
+Error *cache_find(Cache *cache, CacheKey key, CacheEntry **entry) {
+    pthread_mutex_lock(&cache->lock);
+    *entry = *find(cache, &key);
+    if (!*entry) {
+        pthread_mutex_unlock(&cache->lock);
+        return NULL;
+    }
+    Error *error = await_fill(cache, *entry);
+    if (error)
+        cache_release(cache, STEAL(*entry), 0);
+    return error;
+}
+
 const uint8_t *cache_data(const CacheEntry *entry) {
     return entry->data;
 }
@@ -221,7 +237,7 @@ void cache_release(Cache *cache, CacheEntry *entry, size_t used) {
         bool is_spent = entry->used >= entry->size;
         if (is_spent)
             entry->used = 0;
-        list_add_newest(is_spent ? &cache->spent : &cache->awaited, &entry->link);
+        list_add_newest(cache, is_spent ? &cache->spent : &cache->awaited, entry);
         unwanted = trim(cache);
     }
     pthread_mutex_unlock(&cache->lock);

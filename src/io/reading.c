@@ -154,6 +154,10 @@ Error *reading_verify(Reading *reading) {
     return error;
 }
 
+Error *reading_finish(Reading *reading, Error *error) {
+    return error_prefer(reading_verify(reading), error);
+}
+
 uint64_t reading_take_count(Reading *reading) {
     uint64_t count = reading->source_bytes;
     reading->source_bytes = 0;
@@ -194,11 +198,7 @@ static Error *decode_and_verify(void *context, uint8_t *data, size_t size) {
     const Decoding *decoding = context;
     Error *error = decoding->decoded->decode(decoding->decoded->context, decoding->reading, data, size);
     /* A change explains a chunk that would not decode, so it is the better message. */
-    Error *change = verify_touched(decoding->reading);
-    if (!change)
-        return error;
-    error_free(error);
-    return change;
+    return error_prefer(verify_touched(decoding->reading), error);
 }
 
 static Error *decoded_borrow(const Bytes *bytes, Reading *reading, uint64_t offset, size_t length, const void **data) {

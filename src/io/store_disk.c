@@ -195,12 +195,9 @@ static Error *disk_visit(Store *store, Reading *reading, const char *path, Store
     error = check_trusted(disk, path, &file, &status);
     if (!error)
         error = visitor(context, reading, &file.bytes);
-    Error *change = reading_forget(reading, &file);
+    error = error_prefer(reading_forget(reading, &file), error);
     file_close(&file);
-    if (!change)
-        return error;
-    error_free(error);
-    return change;
+    return error;
 }
 
 static void release_disk(void *disk) {

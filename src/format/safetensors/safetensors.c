@@ -232,6 +232,7 @@ const Format safetensors_format = {
     .recognise = recognise,
     .extension = ".safetensors",
     .folder_file = "model.safetensors",
+    .is_flat = true,
     .read_file = read_file,
     .write_file = write_file,
 };

@@ -1,0 +1,31 @@
+/* From a recipe's catalogs to mixes: each tensor's fate, decided and checked before a byte is served. */
+#pragma once
+
+#include "avgfs/format.h"
+#include "avgfs/recipe.h"
+
+/* What becomes of one part of the template. */
+typedef struct {
+    const Part *part;
+    const Format *format; /* never an archive */
+    bool is_native;
+    VEC(Output *) outputs;
+} PartPlan;
+
+typedef struct {
+    const Catalog *template; /* after its layout's transform */
+    VEC(PartPlan) parts;
+    VEC(Output *) outputs;
+    const Format *archive; /* to pack the view into, or NULL */
+    bool keeps_archive;    /* the template has the members of that archive already */
+    bool hide_train_state;
+    bool unties_embeddings; /* the template's config ties them, but the average does not */
+    bool uses_asset_config;
+    Strings warnings;
+} Plan;
+
+/* assets may be empty but not NULL. */
+MUST_USE Error *plan_make(Arena *arena, Reading *reading, const Recipe *recipe, const Catalog *assets, bool single_file,
+                          Plan *plan);
+
+bool assets_supply_tokenizer(const Catalog *assets);

@@ -1,0 +1,40 @@
+/* Which sources a view averages, and with what weights. */
+#pragma once
+
+#include "avgfs/json.h"
+#include "avgfs/options.h"
+#include "avgfs/source.h"
+
+typedef struct {
+    Candidate candidate;
+    double weight;
+    size_t times; /* how often it was given; its weights have been added */
+} Ingredient;
+
+typedef struct {
+    Options options;
+    VEC(Ingredient) ingredients;
+    size_t template;
+    double divisor;
+    bool has_fixed_divisor; /* else each mix is divided by the sum of its own weights */
+    Strings warnings;
+} Recipe;
+
+/* The command around its sources, to print again if a list of weights may have been meant in another order. */
+typedef struct {
+    const char *head, *tail;
+} Command;
+
+/* The arena holds the chosen sources open. command is NULL where nothing was typed. */
+MUST_USE Error *recipe_make(Arena *arena, Reading *reading, const SourceSet *set, const Options *options,
+                            const Command *command, Recipe *recipe);
+/* Bounds, every, and then last, steps, pick or best. */
+MUST_USE Error *recipe_select(Arena *arena, Reading *reading, const SourceSet *set, const Options *options,
+                              Candidates *chosen, Strings *warnings);
+/* Whether selection failed only because the run has not come far enough. */
+bool recipe_lacks_sources(const Error *error);
+
+bool recipe_file_recognise(const char *path);
+MUST_USE Error *recipe_file_parse(Arena *arena, Span text, const char *folder, Search *search, Options *options);
+MUST_USE Error *recipe_file_read(Arena *arena, const char *path, Search *search, Options *options);
+void recipe_file_write(const Recipe *recipe, Text *text);

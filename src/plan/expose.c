@@ -1,0 +1,138 @@
+/* Finding the roots that hold a catalog's weights, and naming tensors from them. */
+#include "avgfs/names.h"
+#include "planner.h"
+
+#include <string.h>
+
+typedef struct {
+    Strings roots; /* empty: the whole object less its training state */
+    bool are_given;
+} Roots;
+
+static Strings list_tops(Arena *arena, const Part *part) {
+    Strings tops = {0};
+    Map seen = {0};
+    FOR_EACH (entry, part->entries) {
+        if (entry->top && !entry->is_train_state && !map_put(arena, &seen, entry->top, entry))
+            VEC_PUSH(arena, &tops, entry->top);
+    }
+    return tops;
+}
+
+static bool is_stage(const char *top) {
+    int64_t number;
+    return string_starts(top, "model") && string_to_count(top + strlen("model"), &number);
+}
+
+static Strings default_roots(Arena *arena, const Part *part) {
+    static const char *const usual[] = {"state_dict", "model", "module", "model_state_dict"};
+    Strings tops = list_tops(arena, part), roots = {0};
+    for (size_t i = 0; i < COUNT_OF(usual) && !roots.count; i++) {
+        FOR_EACH (top, tops) {
+            if (string_equal(*top, usual[i]))
+                VEC_PUSH(arena, &roots, *top);
+        }
+    }
+    FOR_EACH (top, tops) {
+        if (is_stage(*top))
+            VEC_PUSH(arena, &roots, *top);
+    }
+    FOR_EACH (top, tops) {
+        if (roots.count && name_has_word(*top, "ema") && !key_is_train_state(*top))
+            VEC_PUSH(arena, &roots, *top);
+    }
+    return roots;
+}
+
+/* The rest of a name that lies under the root, or NULL. */
+static const char *name_under(const Entry *entry, const Roots *roots, const char *root) {
+    size_t length = strlen(root);
+    if (!roots->are_given && !string_equal(entry->top, root))
+        return NULL;
+    if (strncmp(entry->name, root, length) != 0 || (entry->name[length] && entry->name[length] != '.'))
+        return NULL;
+    return entry->name[length] ? entry->name + length + 1 : entry->name;
+}
+
+static Roots choose_roots(Arena *arena, const Part *part, const Options *options) {
+    Roots given = {options->given[OPTION_ROOT], true};
+    FOR_EACH (root, given.roots) {
+        FOR_EACH (entry, part->entries) {
+            if (name_under(entry, &given, *root))
+                return given;
+        }
+    }
+    return (Roots){part->all_weights ? (Strings){0} : default_roots(arena, part), false};
+}
+
+static const char *qualifier_of(Arena *arena, const Part *part, const Map *crowded) {
+    if (part->qualifier)
+        return part->qualifier;
+    const char *path = part->folder;
+    if (map_get(crowded, part->folder) && part->files.count)
+        path = path_join(arena, path, part->index_name ? part->index_name : part->files.items[0]->name);
+    return *path ? arena_format(arena, "%s/", path) : "";
+}
+
+static Exposed expose_entry(Arena *id_arena, const Entry *entry, const Roots *roots, const char *qualifier) {
+    Exposed exposed = {.name = entry->name, .qualifier = qualifier, .entry = entry, .role = ROLE_OTHER};
+    FOR_EACH (root, roots->roots) {
+        const char *name = exposed.root ? NULL : name_under(entry, roots, *root);
+        if (name && (roots->are_given || !entry->is_train_state)) {
+            exposed.name = name;
+            exposed.root = *root;
+            exposed.in_first_root = root == roots->roots.items;
+        }
+    }
+    if (!exposed.root && (entry->is_train_state || key_is_train_state(entry->top))) {
+        exposed.role = ROLE_TRAIN_STATE;
+    } else if (!roots->roots.count) {
+        exposed.root = "";
+        exposed.in_first_root = true;
+    }
+    exposed.role = exposed.root ? ROLE_WEIGHT : exposed.role;
+    exposed.id = exposed.in_first_root ? exposed.name : entry->name;
+    if (*qualifier) {
+        exposed.id = arena_format(id_arena, "%s%s", qualifier, exposed.id);
+        exposed.name = exposed.id + strlen(exposed.id) - strlen(exposed.name);
+    }
+    return exposed;
+}
+
+static Error *missing_root(Arena *arena, const Catalog *catalog, const Options *options, const Strings *tops) {
+    Text list = {.arena = arena};
+    for (size_t i = 0; i < tops->count && i < 20; i++)
+        text_format(&list, "%s%s", i ? ", " : "", tops->items[i]);
+    return error_hint(
+        error_new("%s: has no tensor under the root \"%s\"", catalog->path, options->given[OPTION_ROOT].items[0]),
+        "Its keys that hold tensors: %s", text_string(&list));
+}
+
+Error *expose(Arena *arena, Arena *id_arena, const Catalog *catalog, const Options *options, Exposure *exposure,
+              bool *has_root) {
+    Map occupied = {0}, crowded = {0};
+    FOR_EACH (part, catalog->parts) {
+        if ((*part)->entries.count && map_put(arena, &occupied, (*part)->folder, *part))
+            map_put(arena, &crowded, (*part)->folder, *part);
+    }
+    *exposure = (Exposure){0};
+    *has_root = !options_has(options, OPTION_ROOT);
+    for (size_t i = 0; i < catalog->parts.count; i++) {
+        const Part *part = catalog->parts.items[i];
+        Roots roots = choose_roots(arena, part, options);
+        const char *qualifier = qualifier_of(id_arena, part, &crowded);
+        *has_root |= roots.are_given;
+        FOR_EACH (entry, part->entries) {
+            Exposed exposed = expose_entry(id_arena, entry, &roots, qualifier);
+            exposed.part = i;
+            VEC_PUSH(arena, exposure, exposed);
+        }
+    }
+    /* A flat file has no root to choose, and may well be averaged with the root of a nested one. */
+    FOR_EACH (part, catalog->parts) {
+        Strings tops = *has_root ? (Strings){0} : list_tops(arena, *part);
+        if (tops.count)
+            return missing_root(arena, catalog, options, &tops);
+    }
+    return NULL;
+}

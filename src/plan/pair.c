@@ -1,0 +1,208 @@
+/* Pairing each source's tensors with the template's, by name alone. */
+#include "planner.h"
+
+#include <string.h>
+
+#define HEADS "lm_head.weight *[./]lm_head.weight embed_out.weight proj_out.weight"
+#define EMBEDDINGS \
+    "*embed_tokens.weight *wte.weight *word_embeddings.weight *shared.weight *embed_in.weight *tok_embeddings.weight"
+
+/* Stands in a map for a plain name that two tensors of one source have. */
+static const char collision;
+
+typedef struct {
+    Planner *planner;
+    Map slots_by_plain_id;
+    Map template_roots; /* the further roots that the template has */
+} Pairing;
+
+/* The id without the prefixes that DistributedDataParallel and torch.compile add. */
+static const char *plain_id(Arena *arena, const Exposed *exposed) {
+    const char *name = exposed->name;
+    if (!string_starts(name, "module.") && !strstr(name, "_orig_mod."))
+        return exposed->id;
+    Text plain = {.arena = arena};
+    text_append(&plain, exposed->id, strlen(exposed->id) - strlen(name));
+    for (bool is_leading = true; *name;) {
+        size_t length = strcspn(name, ".") + (strchr(name, '.') != NULL);
+        if (!string_starts(name, "_orig_mod.") && !(is_leading && string_starts(name, "module."))) {
+            text_append(&plain, name, length);
+            is_leading = false;
+        }
+        name += length;
+    }
+    return plain.data;
+}
+
+static void note_plain_id(Arena *arena, Map *map, const char *id, const void *value) {
+    if (map_put(arena, map, id, value))
+        map_put(arena, map, id, &collision);
+}
+
+static Error *add_slot(Pairing *pairing, Exposed exposed, size_t source, bool is_added) {
+    Planner *planner = pairing->planner;
+    if (planner->slots.count >= MAX_TENSORS)
+        return error_new("the sources together have more than the limit of 1,000,000 tensors");
+    Slot *slot = NEW(planner->scratch, Slot);
+    *slot = (Slot){exposed, NEW_ARRAY(planner->scratch, const Entry *, planner->source_count), is_added};
+    slot->entries[source] = exposed.entry;
+    VEC_PUSH(planner->scratch, &planner->slots, slot);
+    if (exposed.role != ROLE_WEIGHT)
+        return NULL;
+    if (map_put(planner->scratch, &planner->weights_by_id, exposed.id, slot))
+        return error_new("%s: two of its tensors would both be called \"%s\"", planner_label(planner, source),
+                         exposed.id);
+    note_plain_id(planner->scratch, &pairing->slots_by_plain_id, plain_id(planner->scratch, &exposed), slot);
+    if (!exposed.in_first_root)
+        map_put(planner->scratch, &pairing->template_roots, exposed.root, slot);
+    return NULL;
+}
+
+/* A tensor that the template lacks goes beside the template's of the same model and root. */
+static Error *add_extra(Pairing *pairing, Exposed exposed, size_t source) {
+    Planner *planner = pairing->planner;
+    const char *id = arena_string(planner->arena, exposed.id);
+    exposed.name = id + strlen(id) - strlen(exposed.name);
+    exposed.id = id;
+    FOR_EACH (slot, planner->slots) {
+        const Exposed *neighbour = &(*slot)->exposed;
+        if (neighbour->role == ROLE_WEIGHT && string_equal(neighbour->qualifier, exposed.qualifier) &&
+            (exposed.in_first_root ? neighbour->in_first_root : string_equal(neighbour->root, exposed.root))) {
+            exposed.part = neighbour->part;
+            exposed.root = neighbour->root;
+            exposed.qualifier = neighbour->qualifier;
+            return add_slot(pairing, exposed, source, true);
+        }
+    }
+    return error_hint(error_new("cannot average \"%s\": %s has it, but the template %s has no such model", exposed.id,
+                                planner_label(planner, source), planner_label(planner, planner->recipe->template)),
+                      "Choose a template that has it, with --template, or leave that source out.");
+}
+
+static const char *folder_of(const Planner *planner, const Exposed *exposed) {
+    return planner->plan->template->parts.items[exposed->part]->folder;
+}
+
+static bool are_tied(const Entry *a, const Entry *b) {
+    return a && b && a->tensor && b->tensor && a->tensor->size && tensor_same(a->tensor, b->tensor);
+}
+
+/* The entry of a source that stands for a tensor that it omits because its config ties them. */
+static const Entry *find_stand_in(Planner *planner, const Slot *slot, size_t source) {
+    const Entry *wanted = slot->exposed.entry, *embedding = NULL;
+    bool is_head = string_matches(slot->exposed.id, HEADS);
+    FOR_EACH (other, planner->slots) {
+        const Entry *entry = (*other)->entries[source];
+        if (!entry || !entry->tensor || (*other)->exposed.part != slot->exposed.part || !wanted->tensor ||
+            !tensor_same_shape(entry->tensor, wanted->tensor))
+            continue;
+        for (size_t i = 0; i < planner->source_count; i++) {
+            if (are_tied(slot->entries[i], (*other)->entries[i]))
+                return entry;
+        }
+        if (is_head && !embedding && string_matches((*other)->exposed.id, EMBEDDINGS))
+            embedding = entry;
+    }
+    return embedding;
+}
+
+/* Returns false for a tensor that the template rightly omits, since every source ties it. */
+static bool fill_tied(Planner *planner, Slot *slot) {
+    const char *folder = folder_of(planner, &slot->exposed);
+    for (size_t source = 0; source < planner->source_count; source++) {
+        if (!slot->entries[source] && read_model_config(planner, source, folder).ties_embeddings)
+            slot->entries[source] = find_stand_in(planner, slot, source);
+    }
+    size_t template = planner->recipe->template;
+    if (!slot->entries[template] || !read_model_config(planner, template, folder).ties_embeddings)
+        return true;
+    bool all_tie = true;
+    for (size_t source = 0; source < planner->source_count; source++)
+        all_tie &= !read_model_config(planner, source, folder).unties_embeddings;
+    planner->plan->unties_embeddings |= !all_tie && string_matches(slot->exposed.id, HEADS);
+    return !all_tie || !slot->is_added;
+}
+
+static void settle_ties(Planner *planner) {
+    /* Each search reads every slot, and no real model has more than a few tied tensors. */
+    size_t searches_left = 64;
+    Map omitted = {0};
+    FOR_EACH (slot, planner->slots) {
+        const char *id = (*slot)->exposed.id;
+        bool is_complete = true;
+        for (size_t source = 0; source < planner->source_count; source++)
+            is_complete &= (*slot)->entries[source] != NULL;
+        if ((*slot)->exposed.role != ROLE_WEIGHT || (is_complete && !string_ends(id, "lm_head.weight")) ||
+            !searches_left || !string_matches(id, HEADS " " EMBEDDINGS " *decoder.weight *decoder.bias"))
+            continue;
+        searches_left--;
+        if (!fill_tied(planner, *slot))
+            map_put(planner->scratch, &omitted, id, *slot);
+    }
+    size_t kept = 0;
+    FOR_EACH (slot, planner->slots) {
+        if (map_get(&omitted, (*slot)->exposed.id) != *slot)
+            planner->slots.items[kept++] = *slot;
+    }
+    planner->slots.count = kept;
+}
+
+static Slot *find_by_plain_id(const Pairing *pairing, Arena *arena, const Map *own_ids, const Exposed *exposed) {
+    const char *id = plain_id(arena, exposed);
+    void *slot = map_get(&pairing->slots_by_plain_id, id);
+    return slot == &collision || map_get(own_ids, id) == &collision ? NULL : slot;
+}
+
+static bool is_wanted(const Pairing *pairing, const Exposed *exposed) {
+    return exposed->role == ROLE_WEIGHT && (exposed->in_first_root || map_get(&pairing->template_roots, exposed->root));
+}
+
+static Error *pair_source(Pairing *pairing, size_t source, bool *has_root) {
+    Planner *planner = pairing->planner;
+    AUTO(arena) Arena *scratch = arena_new();
+    Exposure exposure, unmatched = {0};
+    TRY(expose(scratch, scratch, planner->catalogs[source], planner->options, &exposure, has_root));
+    FOR_EACH (exposed, exposure) {
+        if (!is_wanted(pairing, exposed))
+            continue;
+        Slot *slot = map_get(&planner->weights_by_id, exposed->id);
+        if (slot && !slot->entries[source])
+            slot->entries[source] = exposed->entry;
+        else
+            VEC_PUSH(scratch, &unmatched, *exposed);
+    }
+    Map own_ids = {0};
+    FOR_EACH (exposed, exposure) {
+        if (unmatched.count && is_wanted(pairing, exposed))
+            note_plain_id(scratch, &own_ids, plain_id(scratch, exposed), exposed);
+    }
+    FOR_EACH (exposed, unmatched) {
+        Slot *slot = find_by_plain_id(pairing, scratch, &own_ids, exposed);
+        if (slot && !slot->entries[source])
+            slot->entries[source] = exposed->entry;
+        else
+            TRY(add_extra(pairing, *exposed, source));
+    }
+    return NULL;
+}
+
+Error *pair_sources(Planner *planner) {
+    Pairing pairing = {.planner = planner};
+    size_t template = planner->recipe->template;
+    Exposure exposure;
+    bool any_has_root, has_root = false;
+    TRY(expose(planner->scratch, planner->arena, planner->plan->template, planner->options, &exposure, &any_has_root));
+    FOR_EACH (exposed, exposure)
+        TRY(add_slot(&pairing, *exposed, template, false));
+    for (size_t source = planner->source_count; source-- > 0;) {
+        if (source != template)
+            TRY(pair_source(&pairing, source, &has_root));
+        any_has_root |= has_root;
+    }
+    if (!any_has_root)
+        return error_new("no source has a tensor under the root \"%s\"", planner->options->given[OPTION_ROOT].items[0]);
+
+    if (planner->source_count > 1)
+        settle_ties(planner);
+    return NULL;
+}

@@ -1,0 +1,119 @@
+#include "avgfs/transform.h"
+#include "planner.h"
+
+#include <string.h>
+
+static Error *transform_sources(Planner *planner, const Catalog *assets) {
+    const Recipe *recipe = planner->recipe;
+    planner->catalogs = NEW_ARRAY(planner->scratch, const Catalog *, planner->source_count);
+    for (size_t i = 0; i < planner->source_count; i++) {
+        const Catalog *source = recipe->ingredients.items[i].candidate.source->catalog;
+        TRY_IN(transform_apply(planner->arena, planner->reading, planner->options, assets, source,
+                               &planner->catalogs[i], &planner->plan->uses_asset_config),
+               "%s", source->path);
+    }
+    const Catalog *template = planner->plan->template = planner->catalogs[recipe->template];
+    for (size_t i = 0; i < planner->source_count; i++) {
+        const char *signature = planner->catalogs[i]->signature;
+        if (signature && template->signature && !string_equal(signature, template->signature))
+            return error_new("cannot average these sources: their layouts differ\n  %s: %s\n  %s: %s",
+                             planner_label(planner, i), signature, planner_label(planner, recipe->template),
+                             template->signature);
+    }
+    return NULL;
+}
+
+static void choose_formats(Planner *planner, bool single_file) {
+    const Options *options = planner->options;
+    Plan *plan = planner->plan;
+    const Catalog *template = plan->template;
+    const Format *wanted = options->format ? format_named(options->format) : NULL;
+    plan->archive = !wanted ? template->archive : wanted;
+    plan->archive = plan->archive && plan->archive->pack ? plan->archive : NULL;
+    if (plan->archive) {
+        plan->keeps_archive = template->archive == plan->archive;
+        FOR_EACH (part, template->parts) {
+            FOR_EACH (file, (*part)->files)
+                plan->keeps_archive |= !template->file_name && string_equal((*file)->name, plan->archive->inner_file);
+        }
+        wanted = plan->keeps_archive ? NULL : plan->archive->inner_format;
+    }
+    FOR_EACH (each, template->parts) {
+        const Part *part = *each;
+        const Format *format = wanted ? wanted : part->format;
+        bool changes_files = !part->files.count || options->shard_size || (single_file && part->files.count > 1);
+        bool is_flat = options->bare || (format->is_flat && options_has(options, OPTION_ROOT)) ||
+                       (plan->archive && !plan->keeps_archive) || (format->write_file && changes_files);
+        VEC_PUSH(planner->arena, &plan->parts, (PartPlan){part, format, format == part->format && !is_flat, {0}});
+    }
+}
+
+static void add_warnings(Planner *planner) {
+    const Output *stray = NULL;
+    size_t strays = 0;
+    bool has_lora = false, has_batch_norm = false;
+    FOR_EACH (each, planner->plan->outputs) {
+        const Output *output = *each;
+        if (output->fate == FATE_AVERAGED) {
+            has_lora |=
+                strstr(output->id, "lora_A") || strstr(output->id, "lora_down") || strstr(output->id, "lora.down");
+            has_batch_norm |= string_ends(output->id, "running_mean") || string_ends(output->id, "running_var");
+        } else if (output->role == ROLE_OTHER && output->mix && dtype_is_averaged(output->mix->dtype) && !strays++) {
+            stray = output;
+        }
+    }
+    if (has_lora)
+        WARN(planner,
+             "LoRA factors are averaged one by one, and the mean of factors is not the mean of their products");
+    if (has_batch_norm)
+        WARN(planner, "BatchNorm running statistics are averaged; SWA would recompute them on data");
+    if (stray)
+        WARN(planner,
+             "%zu float tensor%s outside the root, such as \"%s\", %s copied from the template, not averaged; "
+             "--root names what to average",
+             strays, strays == 1 ? "" : "s", stray->id, strays == 1 ? "is" : "are");
+    if (planner->plan->unties_embeddings)
+        WARN(planner, "some sources do not tie their embeddings, so config.json says that the average does not");
+}
+
+static Error *check_something_is_shown(const Planner *planner) {
+    bool has_weights = false;
+    FOR_EACH (output, planner->plan->outputs) {
+        if ((*output)->role == ROLE_WEIGHT && (*output)->fate != FATE_DROPPED)
+            return NULL;
+        has_weights |= (*output)->role == ROLE_WEIGHT;
+    }
+    if (has_weights)
+        return error_new("every tensor is dropped, so there is nothing to show");
+    return error_new("%s: holds no weights to average", planner_label(planner, planner->recipe->template));
+}
+
+Error *plan_make(Arena *arena, Reading *reading, const Recipe *recipe, const Catalog *assets, bool single_file,
+                 Plan *plan) {
+    AUTO(arena) Arena *scratch = arena_new();
+    const Options *options = &recipe->options;
+    const Ingredient *first = recipe->ingredients.items;
+    *plan = (Plan){0};
+    Planner planner = {.arena = arena,
+                       .scratch = scratch,
+                       .reading = reading,
+                       .recipe = recipe,
+                       .options = options,
+                       .plan = plan,
+                       .source_count = recipe->ingredients.count,
+                       .is_blend =
+                           recipe->ingredients.count > 1 || first->times > 1 || first->weight != recipe->divisor};
+    TRY(transform_sources(&planner, assets));
+    plan->hide_train_state =
+        options_has(options, OPTION_TRAIN_STATE) ? options->hide_train_state : plan->template->hides_train_state;
+    FOR_EACH (warning, plan->template->warnings)
+        VEC_PUSH(arena, &plan->warnings, *warning);
+    choose_formats(&planner, single_file);
+    TRY(pair_sources(&planner));
+    TRY(decide_fates(&planner));
+    TRY(check_quantisation(&planner));
+    TRY(check_companions(&planner, assets));
+    if (planner.is_blend)
+        add_warnings(&planner);
+    return check_something_is_shown(&planner);
+}

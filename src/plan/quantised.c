@@ -1,0 +1,78 @@
+/* Quantised weights are codes and scales, and mean something only together. */
+#include "planner.h"
+
+#include <string.h>
+
+#define SCALES "*scale* *zero* *absmax* *quant_* g_idx SCB *offset*"
+#define CODES "*weight* *packed* *blocks W_q codes"
+
+/* The module of "layer.weight_scale" and of "layer.weight.absmax" is "layer". */
+static size_t module_length(const char *id) {
+    const char *inner = strstr(id, ".weight."), *dot = inner ? inner : strrchr(id, '.');
+    return dot ? (size_t)(dot - id) : 0;
+}
+
+static bool member_is(const Output *output, const char *patterns) {
+    size_t length = module_length(output->id);
+    return string_matches(output->id + length + (length > 0), patterns);
+}
+
+static bool holds_codes(const Output *output) {
+    const Tensor *tensor = output->entry->tensor;
+    if (!tensor)
+        return string_equal(output->entry->opaque, "quantised");
+    return dtype_info(tensor->dtype)->kind == KIND_QUANTISED ||
+           (!dtype_is_averaged(tensor->dtype) && member_is(output, CODES));
+}
+
+static bool is_kept(const Output *output) {
+    return output->fate == FATE_COPIED && string_equal(output->reason, "keep");
+}
+
+static const char *find_quantised_source(Planner *planner) {
+    for (size_t source = 0; source < planner->source_count; source++) {
+        FOR_EACH (part, planner->catalogs[source]->parts) {
+            if (read_model_config(planner, source, (*part)->folder).is_quantised)
+                return planner_label(planner, source);
+        }
+    }
+    return NULL;
+}
+
+static Error *refuse(const char *what, const char *label) {
+    return error_hint(
+        error_new("cannot average %s: %s is quantised (its config has a quantization_config)", what, label),
+        "The mean of codes is not the code of the mean. Average unquantised checkpoints, or take the "
+        "quantised layers and their scales from the template with --keep.");
+}
+
+Error *check_quantisation(Planner *planner) {
+    if (!planner->is_blend)
+        return NULL;
+    const char *quantised = find_quantised_source(planner);
+    const Plan *plan = planner->plan;
+    Map kept_codes = {0};
+    bool any_kept = false;
+    FOR_EACH (each, plan->outputs) {
+        const Output *output = *each;
+        any_kept |= is_kept(output);
+        if (output->role != ROLE_WEIGHT || output->fate == FATE_DROPPED || !holds_codes(output))
+            continue;
+        if (is_kept(output))
+            map_put_bytes(planner->scratch, &kept_codes, output->id, module_length(output->id), output);
+        else if (quantised)
+            return refuse(arena_format(planner->scratch, "\"%s\"", output->id), quantised);
+    }
+    if (quantised && !any_kept)
+        return refuse("these sources", quantised);
+    for (size_t i = 0; kept_codes.count && i < plan->outputs.count; i++) {
+        const Output *output = plan->outputs.items[i];
+        const Output *codes = map_get_bytes(&kept_codes, output->id, module_length(output->id));
+        if (codes && output->fate == FATE_AVERAGED && member_is(output, SCALES)) {
+            const char *why =
+                arena_format(planner->scratch, "it is a scale of the quantised \"%s\", which is kept", codes->id);
+            return hint_keep(planner, planner->slots.items[i], refuse_tensor(planner->slots.items[i], why));
+        }
+    }
+    return NULL;
+}

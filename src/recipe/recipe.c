@@ -1,0 +1,111 @@
+/* Weighting the selected sources. */
+#include "avgfs/recipe.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+/* The learning-rate decay that a wsm weighting stands in for, from 1 at x = 0 to 0 at x = 1. */
+static double decay(WsmCurve curve, double x) {
+    return curve == WSM_LINEAR ? 1 - x : curve == WSM_COSINE ? (1 + cos(M_PI * x)) / 2 : 1 - sqrt(x);
+}
+
+static void fill_weights(const Weighting *weighting, double *weights, size_t count) {
+    for (size_t i = count; i-- > 0;) {
+        switch (weighting->kind) {
+        case WEIGHTS_UNIFORM:
+            weights[i] = 1;
+            break;
+        case WEIGHTS_LIST:
+            weights[i] = weighting->list.items[i];
+            break;
+        case WEIGHTS_RAMP:
+            weights[i] = (double)(i + 1);
+            break;
+        case WEIGHTS_EMA:
+            weights[i] = i + 1 == count ? 1 : weighting->decay * weights[i + 1];
+            break;
+        case WEIGHTS_WSM:
+            /* Through float32, so that the last bits of libm's cosine do not matter. */
+            weights[i] = (float)(decay(weighting->curve, (double)i / (double)count) -
+                                 decay(weighting->curve, (double)(i + 1) / (double)count));
+            break;
+        }
+    }
+}
+
+static Error *check_typed_order(Arena *arena, const SourceSet *set, const Candidates *chosen, const Command *command) {
+    bool is_as_typed = true;
+    for (size_t i = 1; i < chosen->count; i++)
+        is_as_typed &= chosen->items[i - 1].typed_at <= chosen->items[i].typed_at;
+    if (is_as_typed)
+        return NULL;
+    Text sources = {.arena = arena};
+    FOR_EACH (candidate, set->candidates) {
+        text_add(&sources, " ");
+        text_shell_word(&sources, candidate->label);
+    }
+    const char *tail = command->tail ? command->tail : "";
+    return error_usage("a list of weights follows recipe order, which is by step, but the sources were given in "
+                       "another order.\nCheck the weights against this order, and give the sources in it:\n  %s%s%s%s",
+                       command->head ? command->head : "", sources.data, *tail && *tail != ' ' ? " " : "", tail);
+}
+
+static size_t add_ingredient(Arena *arena, Recipe *recipe, Candidate candidate, double weight) {
+    FOR_EACH (known, recipe->ingredients) {
+        if (known->candidate.source == candidate.source) {
+            known->weight += weight;
+            known->times++;
+            return (size_t)(known - recipe->ingredients.items);
+        }
+    }
+    source_hold(arena, candidate.source);
+    candidate.label = arena_string(arena, candidate.label);
+    VEC_PUSH(arena, &recipe->ingredients, (Ingredient){candidate, weight, 1});
+    return recipe->ingredients.count - 1;
+}
+
+static Error *settle_divisor(Recipe *recipe) {
+    double sum = 0, magnitude = 0;
+    FOR_EACH (ingredient, recipe->ingredients) {
+        sum += ingredient->weight;
+        magnitude += fabs(ingredient->weight);
+    }
+    const Options *options = &recipe->options;
+    double own = options_has(options, OPTION_NO_NORMALIZE) ? 0 : options->weighting.divisor;
+    recipe->has_fixed_divisor = options->no_normalize || (own != 0 && own != sum);
+    recipe->divisor = options->no_normalize ? 1 : own != 0 ? own : sum;
+    if (!isfinite(magnitude))
+        return error_usage("the weights are too large to add up");
+    if (magnitude == 0)
+        return error_usage("every weight is 0, so there is nothing to average");
+    /* 0.1 + 0.2 - 0.3 is not 0 in binary, but it was meant to be. */
+    if (!recipe->has_fixed_divisor && fabs(sum) <= magnitude * 0x1p-50)
+        return error_hint(error_usage("the weights sum to 0, so they cannot be normalised"),
+                          "To use them as they are: --no-normalize");
+    return NULL;
+}
+
+Error *recipe_make(Arena *arena, Reading *reading, const SourceSet *set, const Options *options, const Command *command,
+                   Recipe *recipe) {
+    *recipe = (Recipe){.options = *options};
+    Candidates chosen;
+    TRY(recipe_select(arena, reading, set, options, &chosen, &recipe->warnings));
+    const Weighting *weighting = &options->weighting;
+    if (weighting->kind == WEIGHTS_LIST && weighting->list.count != chosen.count)
+        return error_usage("there are %zu weights for %zu selected sources; give one for each", weighting->list.count,
+                           chosen.count);
+    if (weighting->kind == WEIGHTS_LIST && command)
+        TRY(check_typed_order(arena, set, &chosen, command));
+    uint64_t template = options_has(options, OPTION_TEMPLATE) ? (uint64_t)options->template : chosen.count - 1;
+    if (template >= chosen.count)
+        return error_usage("there is no template %" PRIu64 ": %zu sources are selected, counted from 0", template,
+                           chosen.count);
+    double *weights = NEW_ARRAY(arena, double, chosen.count);
+    fill_weights(weighting, weights, chosen.count);
+    for (size_t i = 0; i < chosen.count; i++) {
+        size_t position = add_ingredient(arena, recipe, chosen.items[i], weights[i]);
+        if (i == template)
+            recipe->template = position;
+    }
+    return settle_divisor(recipe);
+}

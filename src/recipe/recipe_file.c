@@ -1,0 +1,250 @@
+/* Recipes as JSON. Version 1:
+ *
+ *     {"avgfs": 1, "sources": [{"path", "step", "weight", "fingerprint"}, ...], "divisor": 4, "options": {...}} */
+#include "avgfs/recipe.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { RECIPE_VERSION = 1 };
+
+bool recipe_file_recognise(const char *path) {
+    char head[64] = {0};
+    struct stat status;
+    if (stat(path, &status) != 0 || !S_ISREG(status.st_mode))
+        return false;
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    ssize_t length = descriptor < 0 ? 0 : read(descriptor, head, sizeof head - 1);
+    if (descriptor >= 0)
+        close(descriptor);
+    /* A safetensors file may start with "{" too, but as the low byte of a number whose high bytes are NUL. */
+    if (length <= 0 || strlen(head) != (size_t)length)
+        return string_ends(path, ".json");
+    const char *text = json_skip_mark((Span){head, (size_t)length}).start;
+    return text[strspn(text, " \t\r\n")] == '{' || string_ends(path, ".json");
+}
+
+typedef struct {
+    Arena *arena;
+    const char *folder;
+    Search *search;
+    Options *options;
+    Text weights;
+    size_t weight_count;
+} Parser;
+
+static const char *resolve(const Parser *parser, const char *path) {
+    const char *home = getenv("HOME");
+    if (home && string_starts(path, "~/"))
+        return path_join(parser->arena, home, path + 2);
+    return path_join(parser->arena, *path == '/' ? "" : parser->folder, path);
+}
+
+/* As it would be typed on the command line; NULL if it could not be. */
+static const char *scalar_text(Arena *arena, const cJSON *item) {
+    if (cJSON_IsString(item))
+        return item->valuestring;
+    if (cJSON_IsBool(item))
+        return cJSON_IsTrue(item) ? "true" : "false";
+    if (!cJSON_IsNumber(item))
+        return NULL;
+    uint64_t count;
+    if (json_to_count(item, &count))
+        return arena_format(arena, "%" PRIu64, count);
+    Text text = {.arena = arena};
+    text_double(&text, item->valuedouble);
+    return text.data;
+}
+
+static Error *set_option(Parser *parser, OptionId id, const char *value) {
+    bool is_path = option_info(id)->flags & OPTION_NAMES_FILE;
+    return options_set(parser->arena, parser->options, id, is_path && *value ? resolve(parser, value) : value);
+}
+
+static Error *parse_option(Parser *parser, const cJSON *item) {
+    OptionId id;
+    TRY(option_find(item->string, &id));
+    if (options_has(parser->options, id))
+        return error_usage("the option %s is given twice", item->string);
+    if (cJSON_IsNull(item) && !item->valuestring)
+        return NULL;
+    Text list = {.arena = parser->arena};
+    bool is_list = cJSON_IsArray(item);
+    for (const cJSON *element = is_list ? item->child : item; element; element = is_list ? element->next : NULL) {
+        const char *value = scalar_text(parser->arena, element);
+        if (!value)
+            return error_usage("the option %s takes text, a number, or a list of those", item->string);
+        if (option_info(id)->flags & OPTION_REPEATS)
+            TRY(set_option(parser, id, value));
+        else
+            text_format(&list, "%s%s", list.data ? "," : "", value);
+    }
+    return option_info(id)->flags & OPTION_REPEATS ? NULL : set_option(parser, id, text_string(&list));
+}
+
+static Error *check_keys_differ(const cJSON *object) {
+    AUTO(arena) Arena *scratch = arena_new();
+    Map seen = {0};
+    for (const cJSON *item = object->child; item; item = item->next) {
+        if (map_put(scratch, &seen, item->string, item))
+            return error_new("\"%s\" is given twice", item->string);
+    }
+    return NULL;
+}
+
+static Error *parse_source_field(Parser *parser, const cJSON *field, Wanted *wanted) {
+    const char *value = scalar_text(parser->arena, field);
+    if (!string_matches(field->string, "path step weight fingerprint"))
+        return error_new("unknown key \"%s\"; a source has path, step, weight and fingerprint", field->string);
+    if (cJSON_IsNull(field) && !string_equal(field->string, "weight"))
+        return NULL;
+    bool is_valid = value != NULL;
+    if (is_valid && string_equal(field->string, "weight")) {
+        is_valid = !strpbrk(value, ",_:") && !string_matches(value, "uniform ramp");
+        text_format(&parser->weights, "%s%s", parser->weight_count++ ? "," : "", value);
+    } else if (is_valid && string_equal(field->string, "step")) {
+        is_valid = string_to_count(value, &wanted->step);
+    } else if (string_equal(field->string, "fingerprint")) {
+        wanted->fingerprint = value;
+    }
+    return is_valid ? NULL : error_new("its %s is not valid", field->string);
+}
+
+static Error *parse_source(Parser *parser, const cJSON *item) {
+    const char *path = cJSON_IsString(item) ? item->valuestring : json_get_string(item, "path");
+    Wanted wanted = {.step = NO_STEP};
+    if (cJSON_IsObject(item)) {
+        TRY(check_keys_differ(item));
+        for (const cJSON *field = item->child; field; field = field->next)
+            TRY(parse_source_field(parser, field, &wanted));
+    }
+    if (!path || !*path)
+        return error_new("it needs a \"path\"");
+    wanted.path = resolve(parser, path);
+    VEC_PUSH(parser->arena, &parser->search->wanted, wanted);
+    return NULL;
+}
+
+/* Weights beside the sources are a list of weights, which options override and selection drops like any other. */
+static Error *settle_weights(Parser *parser, const cJSON *divisor) {
+    if (parser->weight_count && parser->weight_count != parser->search->wanted.count)
+        return error_new("some sources have a \"weight\" and some have none; give one for each");
+    if (parser->weight_count && options_has(parser->options, OPTION_WEIGHTS))
+        return error_new("it has both the option weights and a \"weight\" for each source; remove one");
+    parser->search->is_final = parser->weight_count > 0;
+    if (parser->weight_count)
+        TRY(options_set(parser->arena, parser->options, OPTION_WEIGHTS, parser->weights.data));
+    if (!divisor)
+        return NULL;
+    if (!cJSON_IsNumber(divisor) || !isfinite(divisor->valuedouble) || divisor->valuedouble == 0)
+        return error_new("\"divisor\" must be a number other than 0");
+    parser->options->weighting.divisor = divisor->valuedouble;
+    return NULL;
+}
+
+Error *recipe_file_parse(Arena *arena, Span text, const char *folder, Search *search, Options *options) {
+    Parser parser = {arena, folder, search, options, {.arena = arena}, 0};
+    const cJSON *root, *item;
+    TRY(json_parse(arena, text, &root));
+    const cJSON *version = json_get(root, "avgfs"), *sources = json_get(root, "sources");
+    if (version && !string_equal(scalar_text(arena, version), "1"))
+        return error_new("this avgfs reads recipe version %d; a later version needs a later avgfs", RECIPE_VERSION);
+    if (!sources || !cJSON_IsArray(sources) || !sources->child)
+        return error_new("not a recipe: it needs a list of \"sources\", each with a \"path\"");
+    TRY(check_keys_differ(root));
+    cJSON_ArrayForEach (item, sources)
+        TRY_IN(parse_source(&parser, item), "source %zu", search->wanted.count + 1);
+    const cJSON *given = json_get(root, "options");
+    if (given && !cJSON_IsObject(given) && !cJSON_IsNull(given))
+        return error_new("\"options\" must map names to values");
+    cJSON_ArrayForEach (item, given)
+        TRY(parse_option(&parser, item));
+    cJSON_ArrayForEach (item, root) {
+        if (!string_matches(item->string, "avgfs sources divisor options"))
+            TRY(parse_option(&parser, item));
+    }
+    return settle_weights(&parser, json_get(root, "divisor"));
+}
+
+Error *recipe_file_read(Arena *arena, const char *path, Search *search, Options *options) {
+    /* The file is closed again at once, so that a recipe inside another mount does not keep that busy. */
+    AUTO(arena) Arena *scratch = arena_new();
+    AUTO(reading) Reading *reading = reading_new(search->cache);
+    if (!reading)
+        return error_no_memory();
+    const char *folder = path_folder(arena, path_absolute(scratch, path));
+    Store *store;
+    const Bytes *bytes;
+    char *text;
+    TRY(store_on_disk(scratch, folder, (StoreRules){0}, &store));
+    TRY(store_open(store, path_base(path), &bytes));
+    TRY(bytes_load(scratch, bytes, reading, MAX_JSON_BYTES, &text));
+    TRY_IN(recipe_file_parse(arena, (Span){text, bytes->size}, folder, search, options), "%s", path);
+    return NULL;
+}
+
+static void write_value(Text *text, OptionId id, const char *value) {
+    const char *argument = option_info(id)->argument;
+    int64_t number;
+    if (!argument)
+        text_add(text, value);
+    else if (string_equal(argument, "N") && string_to_count(value, &number))
+        text_format(text, "%" PRId64, number);
+    else
+        json_quote(text, value);
+}
+
+static void write_option(Text *text, OptionId id, const Strings *values, bool *is_first) {
+    bool repeats = option_info(id)->flags & OPTION_REPEATS;
+    text_format(text, "%s\n    \"%s\": %s", *is_first ? "" : ",", option_info(id)->name, repeats ? "[" : "");
+    FOR_EACH (value, *values) {
+        text_add(text, value == values->items ? "" : ", ");
+        write_value(text, id, *value);
+    }
+    text_add(text, repeats ? "]" : "");
+    *is_first = false;
+}
+
+static void write_options(const Recipe *recipe, Text *text) {
+    const Options *options = &recipe->options;
+    bool is_first = true;
+    for (OptionId id = 0; id < OPTION_COUNT; id++) {
+        Strings values = options->given[id];
+        const char *position = NULL;
+        /* Repeated sources were merged, which may have moved the template. */
+        if (id == OPTION_TEMPLATE && (values.count || recipe->template + 1 != recipe->ingredients.count)) {
+            position = arena_format(text->arena, "%zu", recipe->template);
+            values = (Strings){&position, 1, 1};
+        }
+        /* Where a tensor may lack sources, a divisor of 1 alone would not tell this from weights that sum to 1. */
+        bool is_needed = id == OPTION_NO_NORMALIZE && options->no_normalize && options->missing_present;
+        if (values.count && (is_needed || !(option_info(id)->flags & (OPTION_SELECTS | OPTION_MOUNT_WIDE))))
+            write_option(text, id, &values, &is_first);
+    }
+    text_add(text, is_first ? "" : "\n  ");
+}
+
+void recipe_file_write(const Recipe *recipe, Text *text) {
+    text_format(text, "{\n  \"avgfs\": %d,\n  \"sources\": [", RECIPE_VERSION);
+    FOR_EACH (ingredient, recipe->ingredients) {
+        const Candidate *candidate = &ingredient->candidate;
+        text_format(text, "%s\n    {\"path\": ", ingredient == recipe->ingredients.items ? "" : ",");
+        json_quote(text, candidate->source->catalog->path);
+        if (candidate->step == NO_STEP)
+            text_add(text, ", \"step\": null, \"weight\": ");
+        else
+            text_format(text, ", \"step\": %" PRId64 ", \"weight\": ", candidate->step);
+        text_double(text, ingredient->weight);
+        text_format(text, ", \"fingerprint\": \"%s\"}", source_fingerprint(text->arena, candidate->source));
+    }
+    text_add(text, "\n  ],\n  \"divisor\": ");
+    text_double(text, recipe->divisor);
+    text_add(text, ",\n  \"options\": {");
+    write_options(recipe, text);
+    text_add(text, "}\n}\n");
+}

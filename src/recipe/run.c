@@ -1,0 +1,189 @@
+#include "run.h"
+
+#include "avgfs/format.h"
+#include "avgfs/map.h"
+#include "avgfs/names.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+typedef struct {
+    Arena *arena;
+    Store *store;
+    const char *path;
+    Listing listing;
+} Folder;
+
+static bool has_any(const Listing *listing, const char *patterns) {
+    FOR_EACH (item, *listing) {
+        if (string_matches(item->name, patterns))
+            return true;
+    }
+    return false;
+}
+
+static bool holds_model(Arena *arena, const Listing *listing) {
+    return names_of_models(arena, listing).count ||
+           has_any(listing, "model_index.json modules.json model_config.yaml") ||
+           (listing_find(listing, "weights") && listing_find(listing, "context"));
+}
+
+static bool is_weight_file(const StoreItem *item) {
+    return !item->is_folder && name_checkpoint_extension(item->name) && !name_is_train_state(item->name);
+}
+
+static bool is_checkpoint_folder(const Folder *folder, const char *name) {
+    Listing inner;
+    AUTO(error) Error *error = format_list_folder(folder->store, folder->arena, name, &inner);
+    if (error)
+        return false;
+    FOR_EACH (item, inner) {
+        if (is_weight_file(item) && name_step(item->name) == NO_STEP)
+            return true;
+    }
+    return holds_model(folder->arena, &inner) || format_of_folder(folder->store, name, &inner);
+}
+
+/* The DeepSpeed state inside a Trainer checkpoint has a step too, but does not make a run of it. */
+static bool is_numbered(const Folder *folder, const StoreItem *item, bool has_model) {
+    if (has_model && string_starts(item->name, "global_step"))
+        return false;
+    int64_t step = name_step(item->name);
+    if (step == NO_STEP || step == name_step(path_base(folder->path)))
+        return false;
+    return item->is_folder || is_weight_file(item);
+}
+
+static bool may_be_member(const Folder *folder, const StoreItem *item, bool has_model) {
+    if (item->name[0] == '.')
+        return false;
+    if (is_numbered(folder, item, has_model))
+        return true;
+    return !has_model && (item->is_folder ? is_checkpoint_folder(folder, item->name) : is_weight_file(item));
+}
+
+static int64_t tracked_step(const Folder *folder) {
+    static const char *const trackers[] = {"latest", "latest_checkpointed_iteration.txt"};
+    for (size_t i = 0; i < COUNT_OF(trackers); i++) {
+        char text[64] = {0};
+        int descriptor = open(path_join(folder->arena, folder->path, trackers[i]), O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+        if (descriptor < 0)
+            continue;
+        ssize_t length = read(descriptor, text, sizeof text - 1);
+        close(descriptor);
+        text[strcspn(text, " \r\n")] = '\0';
+        if (length > 0 && name_trailing_number(text) != NO_STEP)
+            return name_trailing_number(text);
+    }
+    return INT64_MAX;
+}
+
+static bool looks_like_run(const Folder *folder, bool has_model, size_t numbered, bool stands_alone) {
+    if (has_model || numbered)
+        return numbered && (stands_alone || !has_model);
+    if (name_step(path_base(folder->path)) != NO_STEP && !listing_find(&folder->listing, "checkpoints"))
+        return false;
+    size_t files = 0, with_numbers = 0;
+    FOR_EACH (item, folder->listing) {
+        files += is_weight_file(item);
+        with_numbers += (item->is_folder || is_weight_file(item)) && name_trailing_number(item->name) != NO_STEP;
+    }
+    if (has_any(&folder->listing, "latest latest_checkpointed_iteration.txt"))
+        return true;
+    if (has_any(&folder->listing, "params.json *.index.json *-of-0*") || (files == 1 && !with_numbers))
+        return false;
+    return with_numbers > 1 || (stands_alone && !listing_find(&folder->listing, "config.json"));
+}
+
+Error *run_inspect(Arena *arena, const char *path, StoreRules rules, bool stands_alone, RunFolder *run) {
+    AUTO(arena) Arena *scratch = arena_new();
+    Folder folder = {.arena = scratch, .path = path};
+    *run = (RunFolder){.last_step = INT64_MAX};
+    TRY(store_on_disk(scratch, path, rules, &folder.store));
+    TRY(format_list_folder(folder.store, scratch, "", &folder.listing));
+    if (format_of_folder(folder.store, "", &folder.listing))
+        return NULL;
+    bool has_model = holds_model(scratch, &folder.listing);
+    size_t numbered = 0;
+    FOR_EACH (item, folder.listing)
+        numbered += is_numbered(&folder, item, has_model);
+    run->has_final_model = has_model && numbered;
+
+    /* Lightning and NeMo keep a run's checkpoints one folder down. */
+    const StoreItem *inner = listing_find(&folder.listing, "checkpoints");
+    if (!has_model && !numbered && inner && inner->is_folder && !string_equal(path_base(path), inner->name)) {
+        TRY(run_inspect(arena, path_join(scratch, path, inner->name), rules, true, run));
+        FOR_EACH (member, run->members)
+            *member = path_join(arena, "checkpoints", *member);
+        if (run->is_run)
+            return NULL;
+    }
+    run->is_run = looks_like_run(&folder, has_model, numbered, stands_alone);
+    FOR_EACH (item, folder.listing) {
+        if (run->is_run && may_be_member(&folder, item, has_model))
+            VEC_PUSH(arena, &run->members, arena_string(arena, item->name));
+    }
+    run->last_step = tracked_step(&folder);
+    return NULL;
+}
+
+static bool exists(const char *path) {
+    return access(path, F_OK) == 0;
+}
+
+bool run_has_trainer_state(Arena *arena, const char *path) {
+    return exists(path_join(arena, path, "trainer_state.json"));
+}
+
+const char *run_reason_to_skip(Arena *arena, const char *path) {
+    const char *name = path_base(path), *extension = name_checkpoint_extension(path);
+    const char *stem = extension ? arena_substring(arena, path, (size_t)(extension - path)) : path;
+    if (string_matches(name, "tmp[-_]* *.tmp *.tmp.* *.part *.partial *-unfinished") ||
+        exists(arena_format(arena, "%s-unfinished", stem)))
+        return "an unfinished save";
+    if (string_ends(stem, "-EMA"))
+        return "the EMA sibling of a checkpoint";
+    if (string_matches(path_base(stem), "*-averaged *_averaged averaged *.recipe.json") ||
+        exists(arena_format(arena, "%s.recipe.json", path)) || exists(path_join(arena, path, ".avgfs/recipe.json")))
+        return "an earlier average";
+    /* The Trainer writes its arguments with the weights, and its state last. */
+    if (string_starts(name, "checkpoint-") && exists(path_join(arena, path, "training_args.bin")) &&
+        !run_has_trainer_state(arena, path))
+        return "unfinished: it has no trainer_state.json";
+    return NULL;
+}
+
+static void sign(const char *path, unsigned depth, Signature *signature) {
+    struct stat status;
+    if (stat(path, &status) != 0)
+        return;
+    uint64_t facts[] = {hash_bytes(path, strlen(path)), status.st_ino, (uint64_t)status.st_size,
+                        (uint64_t)status.st_mtim.tv_sec, (uint64_t)status.st_mtim.tv_nsec};
+    signature->hash += hash_bytes(facts, sizeof facts);
+    if (status.st_mtim.tv_sec > signature->newest_seconds)
+        signature->newest_seconds = status.st_mtim.tv_sec;
+    if (!S_ISDIR(status.st_mode) || !depth)
+        return;
+    /* A folder of chunks may hold millions; its own time tells when one is added. */
+    char inner[PATH_MAX];
+    snprintf(inner, sizeof inner, "%s/.zarray", path);
+    DIR *stream = exists(inner) ? NULL : opendir(path);
+    if (!stream)
+        return;
+    for (const struct dirent *item; (item = readdir(stream));) {
+        if (!string_matches(item->d_name, ". .. .git .cache") &&
+            snprintf(inner, sizeof inner, "%s/%s", path, item->d_name) < (int)sizeof inner)
+            sign(inner, depth - 1, signature);
+    }
+    closedir(stream);
+}
+
+Signature run_signature(const char *path) {
+    Signature signature = {0};
+    sign(path, 2, &signature);
+    return signature;
+}

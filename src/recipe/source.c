@@ -1,0 +1,104 @@
+#include "avgfs/source.h"
+
+#include "avgfs/format.h"
+#include "avgfs/json.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct {
+    Source *source;
+    const char *path;
+    StoreRules rules;
+    Reading *reading;
+} Opening;
+
+static Error *read_source(void *context) {
+    Opening *opening = context;
+    Catalog *catalog;
+    TRY(catalog_read(opening->source->arena, opening->path, opening->rules, opening->reading, &catalog));
+    opening->source->catalog = catalog;
+    return NULL;
+}
+
+Error *source_open(const char *path, StoreRules rules, Cache *cache, Source **source) {
+    Arena *arena = arena_new();
+    AUTO(source) Source *opened = NEW(arena, Source);
+    *opened = (Source){.references = 1, .arena = arena};
+    AUTO(reading) Reading *reading = reading_new(cache);
+    if (!reading)
+        return error_no_memory();
+    TRY_IN(arena_guard(read_source, &(Opening){opened, path, rules, reading}), "%s", path);
+    *source = STEAL(opened);
+    return NULL;
+}
+
+static void release(void *object) {
+    Source *source = object;
+    if (source && atomic_fetch_sub(&source->references, 1) == 1)
+        arena_free(source->arena);
+}
+
+void source_hold(Arena *arena, Source *source) {
+    atomic_fetch_add(&source->references, 1);
+    arena_defer(arena, release, source);
+}
+
+void source_cleanup(Source **source) {
+    release(*source);
+}
+
+/* Stored recipes hold this size, so its meaning is fixed. It leaves out side files: people delete optimiser state. */
+const char *source_fingerprint(Arena *arena, const Source *source) {
+    uint64_t size = 0;
+    FOR_EACH (part, source->catalog->parts) {
+        FOR_EACH (file, (*part)->files)
+            size += (*file)->bytes ? (*file)->bytes->size : 0;
+        FOR_EACH (entry, (*part)->entries)
+            size += !(*part)->files.count && entry->tensor ? entry->tensor->size : 0;
+    }
+    int64_t time = source->catalog->facts.newest_ns;
+    return arena_format(arena, "%" PRIu64 "@%" PRId64 ".%09" PRId64, size, time / 1000000000, time % 1000000000);
+}
+
+/* "val_loss=0.31", "val_loss_0.31" or "val_loss-0.31". "loss" is not found in "val_loss". */
+static double metric_in_name(const char *file_name, const char *name) {
+    for (const char *at = file_name; (at = strstr(at, name)); at++) {
+        const char *after = at + strlen(name);
+        bool starts_word = at == file_name || !isalpha((unsigned char)at[-1]);
+        if (at - file_name >= 2 && at[-1] == '_' && isalpha((unsigned char)at[-2]) && strchr(file_name, '='))
+            starts_word = false;
+        if (!starts_word || !*after || !strchr("=_-", *after) || !string_matches(after + 1, "[0-9]* -[0-9]* .[0-9]*"))
+            continue;
+        return strtod(after + 1, NULL);
+    }
+    return NAN;
+}
+
+static double metric_in_history(const cJSON *state, const char *name, const char *eval_name) {
+    const cJSON *step = json_get(state, "global_step"), *record;
+    double value = NAN;
+    cJSON_ArrayForEach (record, json_get(state, "log_history")) {
+        const cJSON *found = json_get(record, name) ? json_get(record, name) : json_get(record, eval_name);
+        if (cJSON_IsNumber(found) && cJSON_Compare(json_get(record, "step"), step, true))
+            value = found->valuedouble;
+    }
+    return value;
+}
+
+Error *source_metric(const Source *source, Reading *reading, const char *name, double *value) {
+    *value = metric_in_name(path_base(source->catalog->path), name);
+    const SideFile *file = catalog_side_file(source->catalog, "trainer_state.json");
+    if (!isnan(*value) || !file)
+        return NULL;
+    AUTO(arena) Arena *scratch = arena_new();
+    const cJSON *state;
+    TRY(json_read(scratch, file->bytes, reading, &state, NULL));
+    *value = metric_in_history(state, name, name);
+    if (isnan(*value))
+        *value = metric_in_history(state, name, arena_format(scratch, "eval_%s", name));
+    return NULL;
+}

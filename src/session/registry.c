@@ -1,0 +1,143 @@
+/* Views by path: made at their first look-up, and dropped when they have gone unused for a while. */
+#include "inside.h"
+
+#include <malloc.h>
+#include <stdio.h>
+#include <string.h>
+#include <time.h>
+
+enum { DEFAULT_IDLE_SECONDS = 600 };
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+static double idle_seconds(const Session *session) {
+    return session->options.view_idle ? (double)session->options.view_idle : DEFAULT_IDLE_SECONDS;
+}
+
+static View *use(NamedView *named, double lifetime) {
+    double until = now() + lifetime;
+    named->expires = until > named->expires ? until : named->expires;
+    return view_retain(named->view);
+}
+
+static View *find_name(Session *session, const char *name, double lifetime, bool *is_full) {
+    View *view = NULL;
+    pthread_mutex_lock(&session->lock);
+    for (size_t i = 0; i < session->view_count && !view; i++) {
+        if (string_equal(session->views[i].name, name))
+            view = use(&session->views[i], lifetime);
+    }
+    *is_full = session->view_count == MAX_VIEWS;
+    pthread_mutex_unlock(&session->lock);
+    return view;
+}
+
+static View *find_id(Session *session, uint64_t id, double lifetime) {
+    pthread_mutex_lock(&session->lock);
+    size_t low = 0;
+    for (size_t high = session->view_count; low < high;) {
+        size_t middle = low + (high - low) / 2;
+        if (view_id(session->views[middle].view) < id)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    bool is_found = low < session->view_count && view_id(session->views[low].view) == id;
+    View *view = is_found ? use(&session->views[low], lifetime) : NULL;
+    pthread_mutex_unlock(&session->lock);
+    return view;
+}
+
+typedef struct {
+    Session *session;
+    const char *name;
+    Arena *scratch;
+    View *view;
+} Making;
+
+static Error *make_from_name(void *context) {
+    Making *making = context;
+    Session *session = making->session;
+    Options overrides = {0}, options;
+    making->scratch = arena_new();
+    TRY(options_from_path(making->scratch, making->name, &overrides));
+    TRY(options_merge(making->scratch, &session->options, &overrides, &options));
+    return view_make(&session->setting, session->last_id + 1, session->set, &options, NULL, &making->view);
+}
+
+/* Entered with the making lock, so no other thread adds a view meanwhile. */
+static Error *make_and_add(Session *session, const char *name, double lifetime, View **view) {
+    bool is_full;
+    *view = find_name(session, name, lifetime, &is_full);
+    if (*view)
+        return NULL;
+    if (is_full)
+        return error_new("the limit of 1,024 views in use is reached; unused ones go after %g seconds (view-idle)",
+                         idle_seconds(session));
+    if ((session->last_id + 2) >> (64 - NODE_BITS))
+        return error_new("this mount has used up its view numbers; mount again");
+    Making making = {session, name, NULL, NULL};
+    Error *error = arena_guard(make_from_name, &making);
+    arena_free(making.scratch);
+    if (error)
+        return error;
+    session->last_id++;
+    pthread_mutex_lock(&session->lock);
+    NamedView *named = &session->views[session->view_count++];
+    *named = (NamedView){.view = making.view};
+    snprintf(named->name, sizeof named->name, "%s", name);
+    *view = use(named, lifetime);
+    pthread_mutex_unlock(&session->lock);
+    return NULL;
+}
+
+Error *session_find_or_make(Session *session, const char *name, double lifetime, View **view) {
+    if (strlen(name) > NAME_MAX)
+        return error_new("a view's name is over the limit of %d bytes", NAME_MAX);
+    bool is_full;
+    *view = find_name(session, name, lifetime, &is_full);
+    if (*view)
+        return NULL;
+    pthread_mutex_lock(&session->making);
+    Error *error = make_and_add(session, name, lifetime, view);
+    pthread_mutex_unlock(&session->making);
+    return error ? error_context(error, "%s", name) : NULL;
+}
+
+Error *session_view_named(Session *session, const char *name, View **view) {
+    return session_find_or_make(session, name, idle_seconds(session), view);
+}
+
+View *session_view_by_id(Session *session, uint64_t id) {
+    return id ? find_id(session, id, idle_seconds(session)) : session_root(session);
+}
+
+void session_extend(Session *session, const View *view, double lifetime) {
+    view_release(find_id(session, view_id(view), lifetime < idle_seconds(session) ? lifetime : idle_seconds(session)));
+}
+
+void session_expire_views(Session *session) {
+    View *expired[MAX_VIEWS];
+    size_t expired_count = 0, kept = 0;
+    double time = now();
+    pthread_mutex_lock(&session->lock);
+    for (size_t i = 0; i < session->view_count; i++) {
+        const NamedView *named = &session->views[i];
+        if (named->expires < time && !view_is_held(named->view))
+            expired[expired_count++] = named->view;
+        else if (kept++ != i)
+            session->views[kept - 1] = *named;
+    }
+    session->view_count = kept;
+    pthread_mutex_unlock(&session->lock);
+    for (size_t i = 0; i < expired_count; i++)
+        view_release(expired[i]);
+#ifdef __GLIBC__
+    if (expired_count)
+        malloc_trim(0);
+#endif
+}

@@ -1,0 +1,153 @@
+#include "inside.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+static Error *read_arguments(Session *session) {
+    const SessionRequest *request = session->request;
+    Options from_file = {0};
+    FOR_EACH (source, request->sources) {
+        if (!recipe_file_recognise(*source)) {
+            VEC_PUSH(session->arena, &session->search.wanted, (Wanted){*source, NO_STEP, NULL});
+            continue;
+        }
+        if (request->sources.count > 1)
+            return error_usage("%s: a JSON file is taken for a recipe, and a recipe must be the only source", *source);
+        TRY(recipe_file_read(session->arena, *source, &session->search, &from_file));
+        VEC_PUSH(session->arena, &session->other_paths, path_absolute(session->arena, *source));
+    }
+    return options_merge(session->arena, &from_file, &request->options, &session->options);
+}
+
+static Error *open_root(Session *session) {
+    const SessionRequest *request = session->request;
+    TRY(sources_find(&session->search, NULL, &session->set));
+    if (!session->search.follow) {
+        Command command = {request->command_head, request->command_tail};
+        return view_make(&session->setting, 0, session->set, &session->options, &command, &session->root);
+    }
+    /* So that what was finished before the mount is there when the mount answers. */
+    if (session->set->has_unsettled) {
+        SourceSet *settled;
+        sleep(1);
+        TRY(sources_find(&session->search, session->set, &settled));
+        source_set_free(session->set);
+        session->set = settled;
+    }
+    TRY(view_make_watch(&session->setting, session->set, &session->root));
+    session_update_latest(session);
+    return NULL;
+}
+
+Error *session_open(const SessionRequest *request, Session **opened) {
+    Arena *arena = arena_new();
+    AUTO(session) Session *session = NEW(arena, Session);
+    *session = (Session){.arena = arena,
+                         .request = request,
+                         .setting = {.shared = request->shared, .single_file = request->single_file}};
+    pthread_mutex_init(&session->making, NULL);
+    pthread_mutex_init(&session->lock, NULL);
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(&session->stop, &monotonic);
+    session->views = NEW_ARRAY(arena, NamedView, MAX_VIEWS);
+
+    TRY(read_arguments(session));
+    TRY(engine_new(&session->options, &session->setting.engine));
+    Search *search = &session->search;
+    search->follow = session->options.follow && request->mount_point;
+    search->rules = (StoreRules){request->shared, request->mount_point};
+    search->cache = engine_cache(session->setting.engine);
+    search->working_folder = path_absolute(arena, ".");
+    TRY(assets_open(arena, &session->options, search->rules, search->cache, &session->setting.assets));
+    FOR_EACH (path, session->options.given[OPTION_ASSETS])
+        VEC_PUSH(arena, &session->other_paths, *path);
+    TRY(open_root(session));
+    *opened = STEAL(session);
+    return NULL;
+}
+
+static bool wait_a_second(Session *session) {
+    struct timespec until;
+    clock_gettime(CLOCK_MONOTONIC, &until);
+    until.tv_sec++;
+    pthread_mutex_lock(&session->lock);
+    while (!session->is_stopping && pthread_cond_timedwait(&session->stop, &session->lock, &until) == 0)
+        continue;
+    bool goes_on = !session->is_stopping;
+    pthread_mutex_unlock(&session->lock);
+    return goes_on;
+}
+
+static void *keep_house(void *context) {
+    Session *session = context;
+    while (wait_a_second(session)) {
+        session_expire_views(session);
+        engine_rest(session->setting.engine);
+        if (session->search.follow)
+            session_follow(session);
+    }
+    return NULL;
+}
+
+Error *session_start(Session *session) {
+    TRY(engine_start(session->setting.engine));
+    errno = pthread_create(&session->keeper, NULL, keep_house, session);
+    session->has_keeper = errno == 0;
+    return session->has_keeper ? NULL : error_system("cannot start a thread");
+}
+
+void session_close(Session *session) {
+    if (!session)
+        return;
+    pthread_mutex_lock(&session->lock);
+    session->is_stopping = true;
+    pthread_cond_signal(&session->stop);
+    pthread_mutex_unlock(&session->lock);
+    if (session->has_keeper)
+        pthread_join(session->keeper, NULL);
+    engine_stop(session->setting.engine);
+    for (size_t i = 0; i < session->view_count; i++)
+        view_release(session->views[i].view);
+    view_release(session->latest);
+    view_release(session->root);
+    source_set_free(session->set);
+    engine_free(session->setting.engine);
+    pthread_cond_destroy(&session->stop);
+    pthread_mutex_destroy(&session->lock);
+    pthread_mutex_destroy(&session->making);
+    arena_free(session->arena);
+}
+
+void session_cleanup(Session **session) {
+    session_close(*session);
+}
+
+View *session_root(Session *session) {
+    return view_retain(session->root);
+}
+
+void session_log(Session *session, Error *error) {
+    engine_log(session->setting.engine, error);
+}
+
+size_t session_thread_count(const Session *session) {
+    return engine_thread_count(session->setting.engine);
+}
+
+Strings session_source_paths(Session *session, Arena *arena) {
+    Strings paths = {0};
+    FOR_EACH (path, session->other_paths)
+        VEC_PUSH(arena, &paths, arena_string(arena, *path));
+    FOR_EACH (candidate, session->set->candidates)
+        VEC_PUSH(arena, &paths, arena_string(arena, candidate->source->catalog->path));
+    /* A run that is still empty is a source too. */
+    FOR_EACH (wanted, session->search.wanted) {
+        if (session->search.follow)
+            VEC_PUSH(arena, &paths, path_absolute(arena, wanted->path));
+    }
+    return paths;
+}

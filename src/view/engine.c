@@ -1,0 +1,177 @@
+#include "engine.h"
+
+#include <inttypes.h>
+#include <malloc.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#define DEFAULT_BUDGET (256 * MIB)
+
+static size_t usable_cpus(void) {
+    cpu_set_t cpus;
+    long count = sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? CPU_COUNT(&cpus) : sysconf(_SC_NPROCESSORS_ONLN);
+    return count > 0 ? (size_t)count : 1;
+}
+
+/* Left alone, glibc keeps a heap for each thread and stops returning large blocks, and memory outgrows the budget. */
+static void bound_allocator(void) {
+#ifdef M_ARENA_MAX
+    mallopt(M_ARENA_MAX, 1);
+    mallopt(M_MMAP_THRESHOLD, 512 * KIB);
+    mallopt(M_TRIM_THRESHOLD, 8 * MIB);
+#endif
+}
+
+static bool allocate_parts(Engine *engine) {
+    engine->cache = cache_new(engine->budget);
+    engine->idle_lanes = calloc(engine->thread_count, sizeof(Reading *));
+    if (!engine->cache || !engine->idle_lanes)
+        return false;
+    for (; engine->idle_count < engine->thread_count; engine->idle_count++) {
+        engine->idle_lanes[engine->idle_count] = reading_new(engine->cache);
+        if (!engine->idle_lanes[engine->idle_count])
+            return false;
+    }
+    return true;
+}
+
+Error *engine_new(const Options *options, Engine **made) {
+    const Kernel *kernel;
+    TRY(kernel_choose(options->cpu ? options->cpu : "auto", &kernel));
+    bound_allocator();
+    Engine *engine = calloc(1, sizeof *engine);
+    if (!engine)
+        return error_no_memory();
+    engine->kernel = kernel;
+    engine->budget = options_has(options, OPTION_CACHE) ? options->cache : DEFAULT_BUDGET;
+    engine->thread_count = options->threads ? (size_t)options->threads : usable_cpus();
+    pthread_mutex_init(&engine->lock, NULL);
+    pthread_cond_init(&engine->lane_freed, NULL);
+    if (!allocate_parts(engine)) {
+        engine_free(engine);
+        return error_no_memory();
+    }
+    *made = engine;
+    return NULL;
+}
+
+Error *engine_start(Engine *engine) {
+    return prefetcher_start(engine);
+}
+
+void engine_stop(Engine *engine) {
+    if (engine)
+        prefetcher_stop(STEAL(engine->prefetcher));
+}
+
+void engine_free(Engine *engine) {
+    if (!engine)
+        return;
+    engine_stop(engine);
+    for (size_t i = 0; i < engine->idle_count; i++)
+        reading_free(engine->idle_lanes[i]);
+    free(engine->idle_lanes);
+    cache_free(engine->cache);
+    pthread_cond_destroy(&engine->lane_freed);
+    pthread_mutex_destroy(&engine->lock);
+    free(engine);
+}
+
+Cache *engine_cache(const Engine *engine) {
+    return engine->cache;
+}
+
+size_t engine_thread_count(const Engine *engine) {
+    return engine->thread_count;
+}
+
+/* The lane used last comes first: it holds the chunks that the next read is likely to want. */
+Reading *engine_take_lane(Engine *engine) {
+    pthread_mutex_lock(&engine->lock);
+    while (!engine->idle_count)
+        pthread_cond_wait(&engine->lane_freed, &engine->lock);
+    Reading *lane = engine->idle_lanes[--engine->idle_count];
+    engine->lanes_taken++;
+    pthread_mutex_unlock(&engine->lock);
+    return lane;
+}
+
+Error *engine_leave_lane(Engine *engine, Reading *lane, Error *error) {
+    error = reading_finish(lane, error);
+    engine->source_bytes += reading_take_count(lane);
+    pthread_mutex_lock(&engine->lock);
+    engine->idle_lanes[engine->idle_count++] = lane;
+    pthread_mutex_unlock(&engine->lock);
+    pthread_cond_signal(&engine->lane_freed);
+    return error;
+}
+
+void engine_rest(Engine *engine) {
+    pthread_mutex_lock(&engine->lock);
+    for (size_t i = 0; engine->lanes_taken == engine->lanes_taken_at_rest && i < engine->idle_count; i++)
+        reading_drop_chunks(engine->idle_lanes[i]);
+    engine->lanes_taken_at_rest = engine->lanes_taken;
+    pthread_mutex_unlock(&engine->lock);
+}
+
+/* Padded to one length, so that the size from stat is still true when the file is opened. */
+void engine_add_stats(Engine *engine, Text *text) {
+    CacheCounts counts = cache_counts(engine->cache);
+    const struct {
+        const char *name;
+        uint64_t value;
+    } fields[] = {{"pid", (uint64_t)getpid()},
+                  {"source_bytes_read", engine->source_bytes},
+                  {"computed_bytes", engine->computed_bytes},
+                  {"cache_hits", counts.hits},
+                  {"cache_misses", counts.misses},
+                  {"cache_evictions", counts.evictions},
+                  {"cache_bytes", counts.bytes}};
+    for (size_t i = 0; i < COUNT_OF(fields); i++)
+        text_format(text, "%s\n  \"%s\": %*" PRIu64, i ? "," : "{", fields[i].name, 37 - (int)strlen(fields[i].name),
+                    fields[i].value);
+    text_add(text, "\n}\n");
+}
+
+static void append_line(Engine *engine, const char *line, size_t length) {
+    if (engine->log_length + length > LOG_BYTES) {
+        const char *end = engine->log + engine->log_length;
+        const char *kept =
+            (const char *)memchr(engine->log + LOG_BYTES / 2, '\n', engine->log_length - LOG_BYTES / 2) + 1;
+        engine->log_length = (size_t)(end - kept);
+        memmove(engine->log, kept, engine->log_length);
+    }
+    memcpy(engine->log + engine->log_length, line, length);
+    engine->log_length += length;
+}
+
+void engine_log(Engine *engine, Error *error) {
+    char line[LOG_BYTES / 8];
+    struct tm now;
+    size_t stamp = strftime(line, sizeof line, "%Y-%m-%dT%H:%M:%SZ ", gmtime_r(&(time_t){time(NULL)}, &now));
+    snprintf(line + stamp, sizeof line - stamp, "%.8000s\n", error_message(error));
+    error_free(error);
+    /* The kernel retries a failed read page by page; one line a second says as much. */
+    uint64_t hash = hash_bytes(line, strlen(line));
+    pthread_mutex_lock(&engine->lock);
+    bool is_new = hash != engine->last_logged;
+    if (is_new)
+        append_line(engine, line, strlen(line));
+    engine->last_logged = hash;
+    pthread_mutex_unlock(&engine->lock);
+    if (is_new)
+        fprintf(stderr, "avgfs: %s", line + stamp);
+}
+
+void engine_add_log(Engine *engine, Text *text) {
+    char *copy = NEW_ARRAY(text->arena, char, LOG_BYTES);
+    pthread_mutex_lock(&engine->lock);
+    size_t length = engine->log_length;
+    memcpy(copy, engine->log, length);
+    pthread_mutex_unlock(&engine->lock);
+    text_append(text, copy, length);
+}

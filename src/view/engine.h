@@ -1,0 +1,45 @@
+/* What serves reads for all views: the cache, the kernel, lanes to compute in, prefetch, and the counters. */
+#pragma once
+
+#include "avgfs/views.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+typedef struct Prefetcher Prefetcher;
+
+enum { LOG_BYTES = 65536 };
+
+struct Engine {
+    Cache *cache;
+    uint64_t budget;
+    const Kernel *kernel;
+    size_t thread_count;
+    Prefetcher *prefetcher;
+    atomic_uint_fast64_t source_bytes, computed_bytes;
+
+    pthread_mutex_t lock; /* for the rest */
+    pthread_cond_t lane_freed;
+    /* A lane is a Reading. Their number bounds the scratch memory and the decoded chunks in use. */
+    Reading **idle_lanes;
+    size_t idle_count;
+    uint64_t lanes_taken, lanes_taken_at_rest;
+    char log[LOG_BYTES];
+    size_t log_length;
+    uint64_t last_logged;
+};
+
+Reading *engine_take_lane(Engine *engine);
+/* Verifies what the lane read. Returns the error that was passed in, unless a changed source explains it better. */
+MUST_USE Error *engine_leave_lane(Engine *engine, Reading *lane, Error *error);
+void engine_add_stats(Engine *engine, Text *text);
+void engine_add_log(Engine *engine, Text *text);
+
+/* Computes a range's blocks into the cache, or only starts source I/O for it. Returns how far that reached. */
+uint64_t view_compute_ahead(View *view, Node node, uint64_t offset, uint64_t length);
+void view_advise(View *view, Node node, uint64_t offset, uint64_t length);
+
+MUST_USE Error *prefetcher_start(Engine *engine);
+void prefetcher_stop(Prefetcher *prefetcher);
+void prefetcher_notice(Prefetcher *prefetcher, View *view, Node node, uint64_t offset, size_t length,
+                       uint64_t file_size);

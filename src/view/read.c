@@ -1,0 +1,180 @@
+/* Serving a range of a virtual file: literals and cached blocks go out as they lie, and the rest is copied. */
+#include "inside.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct {
+    View *view;
+    Node node;
+    const Extent *extent;
+    uint64_t offset; /* in the extent */
+    size_t size;
+    Reading *lane;
+} Block;
+
+typedef struct {
+    Engine *engine;
+    struct iovec segments[MAX_SEGMENTS];
+    CacheEntry *pins[MAX_SEGMENTS];
+    int count;
+    uint8_t *buffer; /* as long as the reply; made when first needed */
+    size_t length, done;
+} Reply;
+
+static const Extent *extent_at(const VFile *file, uint64_t offset) {
+    size_t low = 0;
+    for (size_t high = file->extents.count; high - low > 1;) {
+        size_t middle = low + (high - low) / 2;
+        if (file->extents.items[middle].start <= offset)
+            low = middle;
+        else
+            high = middle;
+    }
+    return &file->extents.items[low];
+}
+
+/* The block that holds an offset of the extent. A large one would not last in a small cache. */
+static Block block_at(View *view, Node node, const Extent *extent, uint64_t offset) {
+    uint64_t room = max_u64(view->setting.engine->budget / 8 / MIX_BLOCK_BYTES, 1) * MIX_BLOCK_BYTES;
+    uint64_t unit = min_u64(mix_block_size(extent->mix, extent->box), room), start = offset - offset % unit;
+    return (Block){view, node, extent, start, min_u64(unit, extent->length - start), NULL};
+}
+
+static CacheKey block_key(const Block *block) {
+    return (CacheKey){block->view->cache_owner, block->node, block->extent->start + block->offset};
+}
+
+static Error *compute_block(void *context, uint8_t *data, size_t size) {
+    const Block *block = context;
+    Engine *engine = block->view->setting.engine;
+    const Extent *extent = block->extent;
+    Error *error = mix_compute(extent->mix, engine->kernel, block->lane, extent->box, block->offset, size, data);
+    TRY(reading_finish(block->lane, error));
+    engine->computed_bytes += size;
+    return NULL;
+}
+
+/* The lane comes before the cache entry, so that readers who queue for one hold no memory, and so that whoever fills
+ * an entry never waits for a lane that those who wait for the entry hold. */
+static Error *fill_block(Block *block, CacheEntry **entry) {
+    Engine *engine = block->view->setting.engine;
+    block->lane = engine_take_lane(engine);
+    Error *error = cache_acquire(engine->cache, block_key(block), block->size, compute_block, block, entry);
+    return engine_leave_lane(engine, block->lane, error);
+}
+
+/* Room in the buffer for the next bytes of the reply. */
+static Error *reply_claim(Reply *reply, size_t length, uint8_t **room) {
+    if (!reply->buffer && !(reply->buffer = malloc(reply->length)))
+        return error_no_memory();
+    *room = reply->buffer + reply->done;
+    struct iovec *last = reply->count ? &reply->segments[reply->count - 1] : NULL;
+    if (last && (uint8_t *)last->iov_base + last->iov_len == *room)
+        last->iov_len += length;
+    else
+        reply->segments[reply->count++] = (struct iovec){*room, length};
+    reply->done += length;
+    return NULL;
+}
+
+/* Takes over the pin, if there is one. The last segment is kept for the buffer. */
+static Error *reply_add(Reply *reply, const uint8_t *data, size_t length, CacheEntry *pin) {
+    if (reply->count < MAX_SEGMENTS - 1) {
+        reply->pins[reply->count] = pin;
+        reply->segments[reply->count++] = (struct iovec){(void *)data, length};
+        reply->done += length;
+        return NULL;
+    }
+    uint8_t *room = NULL;
+    Error *error = reply_claim(reply, length, &room);
+    if (!error)
+        memcpy(room, data, length);
+    if (pin)
+        cache_release(reply->engine->cache, pin, length);
+    return error;
+}
+
+/* Adds at least one byte of the range, which lies inside the extent. */
+static Error *reply_add_extent(Reply *reply, View *view, Node node, const Extent *extent, uint64_t offset,
+                               size_t length) {
+    if (extent->literal)
+        return reply_add(reply, extent->literal + offset, length, NULL);
+    if (extent->bytes) {
+        uint8_t *room = NULL;
+        TRY(reply_claim(reply, length, &room));
+        Reading *lane = engine_take_lane(reply->engine);
+        return engine_leave_lane(reply->engine, lane,
+                                 bytes_read(extent->bytes, lane, extent->offset + offset, length, room));
+    }
+    Block block = block_at(view, node, extent, offset);
+    CacheEntry *entry;
+    TRY(cache_find(reply->engine->cache, block_key(&block), &entry));
+    if (!entry)
+        TRY(fill_block(&block, &entry));
+    size_t skipped = offset - block.offset;
+    return reply_add(reply, cache_data(entry) + skipped, min_u64(length, block.size - skipped), entry);
+}
+
+static void reply_cleanup(Reply *reply) {
+    for (int i = 0; i < reply->count; i++) {
+        if (reply->pins[i])
+            cache_release(reply->engine->cache, reply->pins[i], reply->segments[i].iov_len);
+    }
+    free(reply->buffer);
+}
+
+Error *view_read(View *view, Node node, uint64_t offset, size_t length, Deliver deliver, void *context) {
+    if (!tree_holds(view->tree, node) || tree_is_folder(view->tree, node))
+        return error_new("no such file in the view");
+    FILE_ARENA(arena);
+    const VFile *file = tree_file(view->tree, node, arena);
+    AUTO(reply)
+    Reply reply = {.engine = view->setting.engine,
+                   .length = offset < file->size ? min_u64(length, file->size - offset) : 0};
+    prefetcher_notice(reply.engine->prefetcher, view, node, offset, reply.length, file->size);
+    while (reply.done < reply.length) {
+        const Extent *extent = extent_at(file, offset + reply.done);
+        uint64_t inner = offset + reply.done - extent->start;
+        TRY(reply_add_extent(&reply, view, node, extent, inner,
+                             min_u64(reply.length - reply.done, extent->length - inner)));
+    }
+    return deliver(context, reply.segments, reply.count);
+}
+
+uint64_t view_compute_ahead(View *view, Node node, uint64_t offset, uint64_t length) {
+    FILE_ARENA(arena);
+    const VFile *file = tree_file(view->tree, node, arena);
+    Cache *cache = view->setting.engine->cache;
+    for (uint64_t end = min_u64(offset + length, file->size); offset < end;) {
+        const Extent *extent = extent_at(file, offset);
+        if (!extent->mix) {
+            offset = extent->start + extent->length;
+            continue;
+        }
+        Block block = block_at(view, node, extent, offset - extent->start);
+        CacheEntry *entry = NULL;
+        /* A failure is for the reader to meet and report. */
+        AUTO(error) Error *error = cache_holds(cache, block_key(&block)) ? NULL : fill_block(&block, &entry);
+        if (entry)
+            cache_release(cache, entry, 0);
+        offset = extent->start + block.offset + block.size;
+    }
+    return offset;
+}
+
+void view_advise(View *view, Node node, uint64_t offset, uint64_t length) {
+    FILE_ARENA(arena);
+    const VFile *file = tree_file(view->tree, node, arena);
+    for (uint64_t end = min_u64(offset + length, file->size), step; offset < end; offset += step) {
+        const Extent *extent = extent_at(file, offset);
+        uint64_t inner = offset - extent->start;
+        step = min_u64(end - offset, extent->length - inner);
+        /* From the start of an element, whatever its size. */
+        if (extent->mix)
+            mix_advise(extent->mix, extent->box, inner - inner % 16, (step + inner % 16) / 16 * 16);
+        else if (extent->bytes)
+            bytes_advise(extent->bytes, extent->offset + inner, step);
+    }
+}

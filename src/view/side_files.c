@@ -1,0 +1,107 @@
+/* The files around the weights: the assets', then the template's, with config.json kept true. */
+#include "avgfs/names.h"
+#include "inside.h"
+
+#include <string.h>
+
+enum { DEEPEST_CONFIG = 4 };
+
+typedef struct {
+    Arena *arena;
+    const char *dtype; /* as JSON */
+    unsigned depth;
+    Text *text;
+    const char **copied; /* how far the original has gone into text */
+    bool has_dtype;
+} DTypeEdit;
+
+/* Multimodal models repeat the dtype in the config of each tower. */
+static Error *edit_member(void *context, const char *key, Span value) {
+    DTypeEdit *edit = context;
+    if (string_matches(key, "dtype torch_dtype")) {
+        text_append(edit->text, *edit->copied, (size_t)(value.start - *edit->copied));
+        text_add(edit->text, edit->dtype);
+        *edit->copied = value.start + value.length;
+        edit->has_dtype = true;
+    } else if (*value.start == '{' && edit->depth < DEEPEST_CONFIG && !string_equal(key, "quantization_config") &&
+               string_matches(key, "*_config encoder decoder")) {
+        DTypeEdit inner = *edit;
+        inner.depth++;
+        return json_each_member(edit->arena, value, edit_member, &inner);
+    }
+    return NULL;
+}
+
+static Error *set_dtype(Arena *arena, const char *path, DType dtype, Span *config) {
+    Text text = {.arena = arena};
+    const char *copied = config->start;
+    DTypeEdit edit = {arena, arena_format(arena, "\"%s\"", dtype_info(dtype)->name), 0, &text, &copied, false};
+    TRY(json_each_member(arena, *config, edit_member, &edit));
+    text_append(&text, copied, (size_t)(config->start + config->length - copied));
+    *config = (Span){text.data, text.length};
+    /* Other libraries pass a config's keys to a constructor, where a new one would fail. */
+    Span model_type, class_name;
+    TRY(json_find_member(arena, *config, "model_type", &model_type));
+    TRY(json_find_member(arena, *config, "_class_name", &class_name));
+    bool is_transformers = model_type.start || (!strchr(path, '/') && !class_name.start);
+    return edit.has_dtype || !is_transformers ? NULL
+                                              : json_set_member(arena, *config, "torch_dtype", edit.dtype, config);
+}
+
+static Error *add_file(View *view, Reading *reading, Tree *tree, const char *path, const Bytes *bytes) {
+    DType dtype = view->recipe.options.dtype;
+    bool unties = view->plan.unties_embeddings && string_equal(path, "config.json");
+    if (!string_equal(path_base(path), "config.json") || (!dtype && !unties))
+        return tree_add_copy(tree, path, bytes);
+    AUTO(arena) Arena *scratch = arena_new();
+    char *text;
+    TRY(bytes_load(scratch, bytes, reading, MAX_JSON_BYTES, &text));
+    Span config = {text, bytes->size};
+    if (dtype)
+        TRY_IN(set_dtype(scratch, path, dtype, &config), "%s", bytes->name);
+    if (unties)
+        TRY_IN(json_set_member(scratch, config, "tie_word_embeddings", "false", &config), "%s", bytes->name);
+    return tree_add_text(tree, path, config.start, config.length);
+}
+
+static Error *add_assets(View *view, Reading *reading, Tree *tree) {
+    FOR_EACH (file, view->setting.assets->side_files) {
+        bool is_replaced = view->plan.uses_asset_config && string_equal(file->path, "config.json");
+        if (!is_replaced && !tree_has(tree, file->path))
+            TRY(add_file(view, reading, tree, file->path, file->bytes));
+    }
+    return NULL;
+}
+
+static const char *reason_to_hide(const View *view, const SideFile *file, bool has_new_tokenizer) {
+    if (file->is_train_state && view->plan.hide_train_state)
+        return "training state";
+    /* A leftover tokenizer.json would win over the assets' vocab.txt. */
+    if (has_new_tokenizer && name_is_tokenizer(path_base(file->path)) && !strchr(file->path, '/') &&
+        !string_matches(file->path, "tokenizer_config.json special_tokens_map.json"))
+        return "replaced by the assets' tokenizer";
+    FOR_EACH (part, view->plan.parts) {
+        if (part->part == file->owner && part->format != part->part->format)
+            return "belongs to the template's format";
+    }
+    return NULL;
+}
+
+Error *view_add_side_files(View *view, Reading *reading, Tree *tree, bool with_template_files) {
+    TRY(add_assets(view, reading, tree));
+    const Catalog *template = view->plan.template;
+    bool has_new_tokenizer = assets_supply_tokenizer(view->setting.assets);
+    FOR_EACH (file, template->side_files) {
+        if (tree_has(tree, file->path))
+            continue;
+        const char *reason =
+            with_template_files ? reason_to_hide(view, file, has_new_tokenizer) : "not part of a single file";
+        if (reason)
+            VEC_PUSH(view->arena, &view->hidden, (HiddenFile){file->path, reason});
+        else
+            TRY(add_file(view, reading, tree, file->path, file->bytes));
+    }
+    FOR_EACH (file, template->hidden)
+        VEC_PUSH(view->arena, &view->hidden, *file);
+    return NULL;
+}

@@ -1,0 +1,239 @@
+#include "inside.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+enum { LATEST_BYTES = PATH_MAX + NAME_MAX + 3 };
+
+static Error *add_live(View *view, LiveKind kind, const char *path) {
+    TRY(tree_add_text(view->tree, path, "", 0));
+    view->live[kind] = tree_node(view->tree, path);
+    return NULL;
+}
+
+static Error *add_inspection(View *view) {
+    view->size = tree_size(view->tree);
+    if (view->recipe.ingredients.count) {
+        AUTO(arena) Arena *scratch = arena_new();
+        Text recipe = {.arena = scratch};
+        recipe_file_write(&view->recipe, &recipe);
+        TRY(tree_add_text(view->tree, ".avgfs/recipe.json", recipe.data, recipe.length));
+        /* Made when it is read, so that a thousand views do not each hold one. */
+        TRY(add_live(view, LIVE_TENSORS, ".avgfs/tensors.tsv"));
+        TRY(tree_add_computed(view->tree, ".avgfs/tensors", view_tensor_files(view)));
+    }
+    TRY(add_live(view, LIVE_STATS, ".avgfs/stats.json"));
+    TRY(add_live(view, LIVE_ERRORS, ".avgfs/errors.log"));
+    tree_unlist(view->tree, ".avgfs");
+    return NULL;
+}
+
+static void copy_lines(Arena *arena, Strings *to, const Strings *from) {
+    FOR_EACH (line, *from)
+        VEC_PUSH(arena, to, arena_string(arena, *line));
+}
+
+typedef struct {
+    View *view;
+    Reading *reading;
+    const SourceSet *set;
+    const Options *options; /* NULL for a watch */
+    const Command *command;
+} Making;
+
+static Error *add_checkpoint(const Making *making) {
+    View *view = making->view;
+    Options options;
+    TRY(options_merge(view->arena, making->options, &(Options){0}, &options));
+    TRY(recipe_make(view->arena, making->reading, making->set, &options, making->command, &view->recipe));
+    TRY(plan_make(view->arena, making->reading, &view->recipe, view->setting.assets, view->setting.single_file,
+                  &view->plan));
+    copy_lines(view->arena, &view->warnings, &view->recipe.warnings);
+    copy_lines(view->arena, &view->warnings, &view->plan.warnings);
+    bool is_public = view->setting.assets->facts.is_public;
+    FOR_EACH (ingredient, view->recipe.ingredients) {
+        const StoreFacts *facts = &ingredient->candidate.source->catalog->facts;
+        is_public &= facts->is_public;
+        view->modified_ns = facts->newest_ns > view->modified_ns ? facts->newest_ns : view->modified_ns;
+    }
+    view->is_private = view->setting.shared && !is_public;
+    return view_write_checkpoint(view, making->reading);
+}
+
+static Error *fill_view(void *context) {
+    const Making *making = context;
+    View *view = making->view;
+    view->tree = tree_new(view->arena);
+    /* Only the session's own view is ever described. */
+    if (view->id == 0) {
+        copy_lines(view->arena, &view->notes, &making->set->notes);
+        copy_lines(view->arena, &view->warnings, &making->set->warnings);
+    }
+    if (making->options) {
+        TRY(add_checkpoint(making));
+    } else {
+        view->latest = NEW_ARRAY(view->arena, char, LATEST_BYTES);
+        view->modified_ns = time(NULL) * 1000000000LL;
+        TRY(add_live(view, LIVE_LATEST, "latest"));
+    }
+    return add_inspection(view);
+}
+
+static Error *make(const ViewSetting *setting, uint64_t id, Making making, View **made) {
+    Arena *arena = arena_new();
+    AUTO(view) View *view = making.view = NEW(arena, View);
+    *view = (View){.references = 1,
+                   .id = id,
+                   .cache_owner = cache_new_owner(setting->engine->cache),
+                   .arena = arena,
+                   .setting = *setting,
+                   .load_path = ""};
+    pthread_mutex_init(&view->lock, NULL);
+    AUTO(reading) Reading *reading = making.reading = reading_new(setting->engine->cache);
+    if (!reading)
+        return error_no_memory();
+    Error *error = arena_guard(fill_view, &making);
+    setting->engine->source_bytes += reading_take_count(reading);
+    TRY(reading_finish(reading, error));
+    *made = STEAL(view);
+    return NULL;
+}
+
+Error *view_make(const ViewSetting *setting, uint64_t id, const SourceSet *set, const Options *options,
+                 const Command *command, View **view) {
+    return make(setting, id, (Making){.set = set, .options = options, .command = command}, view);
+}
+
+Error *view_make_watch(const ViewSetting *setting, const SourceSet *set, View **view) {
+    return make(setting, 0, (Making){.set = set}, view);
+}
+
+void view_set_latest(View *view, const char *text) {
+    pthread_mutex_lock(&view->lock);
+    *(char *)mempcpy(view->latest, text, strnlen(text, LATEST_BYTES - 1)) = '\0';
+    pthread_mutex_unlock(&view->lock);
+}
+
+View *view_retain(View *view) {
+    atomic_fetch_add(&view->references, 1);
+    return view;
+}
+
+void view_release(View *view) {
+    if (view && atomic_fetch_sub(&view->references, 1) == 1) {
+        pthread_mutex_destroy(&view->lock);
+        arena_free(view->arena);
+    }
+}
+
+void view_cleanup(View **view) {
+    view_release(*view);
+}
+
+bool view_is_held(const View *view) {
+    return view->references > 1;
+}
+
+uint64_t view_id(const View *view) {
+    return view->id;
+}
+
+const char *view_load_path(const View *view) {
+    return view->load_path;
+}
+
+uint64_t view_size(const View *view) {
+    return view->size;
+}
+
+bool view_lookup(View *view, Node folder, const char *name, Node *node) {
+    return tree_holds(view->tree, folder) && tree_lookup(view->tree, folder, name, node);
+}
+
+bool view_child(View *view, Node folder, uint64_t index, char name[NAME_MAX + 1], Node *node) {
+    return tree_holds(view->tree, folder) && tree_child(view->tree, folder, index, name, node);
+}
+
+static LiveKind live_kind(const View *view, Node node) {
+    LiveKind kind = 0;
+    while (kind < LIVE_KINDS && (node == ROOT_NODE || view->live[kind] != node))
+        kind++;
+    return kind;
+}
+
+typedef struct {
+    View *view;
+    LiveKind kind;
+    Text text;
+} Snapshot;
+
+static Error *take_snapshot(void *context) {
+    Snapshot *snapshot = context;
+    View *view = snapshot->view;
+    snapshot->text.arena = arena_new();
+    if (snapshot->kind == LIVE_STATS) {
+        engine_add_stats(view->setting.engine, &snapshot->text);
+    } else if (snapshot->kind == LIVE_ERRORS) {
+        engine_add_log(view->setting.engine, &snapshot->text);
+    } else if (snapshot->kind == LIVE_TENSORS) {
+        view_tensor_table(view, &snapshot->text);
+    } else if (snapshot->kind == LIVE_LATEST) {
+        char latest[LATEST_BYTES];
+        pthread_mutex_lock(&view->lock);
+        memcpy(latest, view->latest, sizeof latest);
+        pthread_mutex_unlock(&view->lock);
+        text_add(&snapshot->text, latest);
+    }
+    return NULL;
+}
+
+Error *view_snapshot(View *view, Node node, char **text, size_t *length) {
+    Snapshot snapshot = {view, live_kind(view, node), {0}};
+    Error *error = arena_guard(take_snapshot, &snapshot);
+    *text = error ? NULL : strdup(text_string(&snapshot.text));
+    *length = snapshot.text.length;
+    arena_free(snapshot.text.arena);
+    return error || *text ? error : error_no_memory();
+}
+
+typedef struct {
+    const View *view;
+    Node node;
+    uint64_t *size;
+} Sizing;
+
+static Error *find_size(void *context) {
+    const Sizing *sizing = context;
+    FILE_ARENA(arena);
+    *sizing->size = tree_file(sizing->view->tree, sizing->node, arena)->size;
+    return NULL;
+}
+
+Error *view_stat(View *view, Node node, NodeInfo *info) {
+    if (!tree_holds(view->tree, node))
+        return error_new("no such file in the view");
+    LiveKind kind = live_kind(view, node);
+    /* The log may name sources of views that the reader may not see. */
+    *info = (NodeInfo){.is_folder = tree_is_folder(view->tree, node),
+                       .is_live = kind != LIVE_KINDS,
+                       .is_private = view->is_private || (kind == LIVE_ERRORS && view->setting.shared),
+                       .parent = tree_parent(view->tree, node),
+                       .modified_ns = view->modified_ns};
+    if (!info->is_live)
+        return info->is_folder ? NULL : arena_guard(find_size, &(Sizing){view, node, &info->size});
+    char *text;
+    size_t length;
+    TRY(view_snapshot(view, node, &text, &length));
+    free(text);
+    info->size = length;
+    info->modified_ns = kind == LIVE_TENSORS ? view->modified_ns : time(NULL) * 1000000000LL;
+    return NULL;
+}
+
+const LateChecksum *view_checksums(View *view, Node node, size_t *count) {
+    FILE_ARENA(arena);
+    const VFile *file = tree_file(view->tree, node, arena);
+    *count = file->checksums.count;
+    return file->checksums.items;
+}

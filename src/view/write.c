@@ -1,0 +1,126 @@
+/* Giving each part of a plan a place in the tree, and handing it to its format's writer. */
+#include "avgfs/names.h"
+#include "inside.h"
+
+#include <string.h>
+
+typedef struct {
+    View *view;
+    Reading *reading;
+    Tree *tree;
+    size_t shown_count;
+    bool is_one_file; /* the view is "averaged.EXT" */
+} Writer;
+
+static bool is_shown(const PartPlan *part) {
+    return part->is_native || part->outputs.count;
+}
+
+static const char *single_name(const View *view, const Format *format, bool keeps_format) {
+    const char *stem = view->recipe.options.name ? view->recipe.options.name : "averaged";
+    const char *file_name = view->plan.template->file_name, *extension = format->extension;
+    if (keeps_format && file_name && name_checkpoint_extension(file_name))
+        extension = name_checkpoint_extension(file_name);
+    return string_ends(stem, extension) ? stem : arena_format(view->arena, "%s%s", stem, extension);
+}
+
+static const char *first_name(const Part *part) {
+    return part->index_name ? part->index_name : part->files.count ? part->files.items[0]->name : "";
+}
+
+/* Whether a converted part needs a name of its own, since the usual one is also another part's. */
+static bool shares_folder(const Plan *plan, const PartPlan *own) {
+    FOR_EACH (other, plan->parts) {
+        if (other != own && is_shown(other) && string_equal(other->part->folder, own->part->folder))
+            return true;
+    }
+    return false;
+}
+
+/* NULL to follow the template's files. */
+static const char *file_name_of(const Writer *writer, const PartPlan *plan) {
+    const View *view = writer->view;
+    const Part *part = plan->part;
+    const Format *archive = view->plan.archive;
+    bool keeps_format = plan->format == part->format;
+    if (archive && !view->plan.keeps_archive)
+        return archive->inner_file;
+    if (writer->is_one_file)
+        return single_name(view, plan->format, keeps_format && !view->plan.template->archive);
+    if (keeps_format && part->files.count && !view->recipe.options.shard_size)
+        return NULL;
+    if (shares_folder(&view->plan, plan))
+        return arena_format(view->arena, "%s%s", path_stem(view->arena, first_name(part)), plan->format->extension);
+    return name_in_format(view->arena, first_name(part), plan->format->folder_file);
+}
+
+static Error *write_part(Writer *writer, const PartPlan *plan) {
+    View *view = writer->view;
+    const Part *part = plan->part;
+    WriteJob job = {.arena = view->arena,
+                    .reading = writer->reading,
+                    .options = &view->recipe.options,
+                    .template = view->plan.template,
+                    .part = part,
+                    .is_native = plan->is_native,
+                    .template_file = plan->format == part->format && part->files.count ? part->files.items[0] : NULL,
+                    .outputs = plan->outputs.items,
+                    .output_count = plan->outputs.count,
+                    .hide_train_state = view->plan.hide_train_state,
+                    .warnings = &view->warnings};
+    bool is_new_archive = view->plan.archive && !view->plan.keeps_archive;
+    const char *folder = writer->is_one_file || is_new_archive ? "" : part->folder;
+    if (plan->format->write_folder) {
+        if (part->files.count && shares_folder(&view->plan, plan))
+            folder = path_join(view->arena, folder, path_stem(view->arena, first_name(part)));
+        return plan->format->write_folder(&job, writer->tree, folder);
+    }
+    const char *name = file_name_of(writer, plan);
+    TRY(shards_write(&job, plan->format, name, writer->tree, folder));
+    if (writer->is_one_file && !view->plan.archive)
+        view->load_path = name;
+    return NULL;
+}
+
+static Error *choose_shape(Writer *writer) {
+    const View *view = writer->view;
+    const Plan *plan = &view->plan;
+    bool all_files = true;
+    FOR_EACH (part, plan->parts) {
+        writer->shown_count += is_shown(part);
+        all_files &= !is_shown(part) || part->format->write_file;
+    }
+    bool needs_one = plan->archive ? !plan->keeps_archive : view->setting.single_file;
+    if (needs_one && writer->shown_count > 1)
+        return error_hint(error_new("%s holds %zu models or rank files, which do not fit in one file",
+                                    plan->template->path, writer->shown_count),
+                          "Use a folder, or join ranks with --layout.");
+    if (view->recipe.options.shard_size && (plan->archive || view->setting.single_file))
+        return error_usage("the option shard-size does not apply to a single file or an archive");
+    writer->is_one_file = !plan->archive && all_files && writer->shown_count == 1 && !view->recipe.options.shard_size &&
+                          (plan->template->file_name || view->setting.single_file);
+    return NULL;
+}
+
+static Error *pack(View *view, const Tree *contents) {
+    const Format *archive = view->plan.archive;
+    VFile file = {.arena = view->arena};
+    view->load_path = single_name(view, archive, view->plan.template->archive == archive);
+    TRY(archive->pack(view->arena, contents, &file));
+    return tree_add_file(view->tree, view->load_path, &file);
+}
+
+Error *view_write_checkpoint(View *view, Reading *reading) {
+    const Plan *plan = &view->plan;
+    Writer writer = {.view = view, .reading = reading, .tree = plan->archive ? tree_new(view->arena) : view->tree};
+    TRY(choose_shape(&writer));
+    if (plan->template->load_path)
+        view->load_path = plan->template->load_path;
+    FOR_EACH (part, plan->parts) {
+        if (is_shown(part))
+            TRY(write_part(&writer, part));
+    }
+    if (!writer.is_one_file || !view->setting.single_file)
+        TRY(view_add_side_files(view, reading, writer.tree, !writer.is_one_file));
+    return plan->archive ? pack(view, writer.tree) : NULL;
+}
