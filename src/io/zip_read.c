@@ -13,7 +13,7 @@ bool zip_recognise(const uint8_t *head) {
     return load_little_endian(head, 4) == ZIP_LOCAL_SIGNATURE;
 }
 
-static Error *damaged(const Bytes *bytes, const char *what) {
+MAKES_ERROR static Error *damaged(const Bytes *bytes, const char *what) {
     return error_new("%s: the zip archive is damaged: %s", bytes->name, what);
 }
 

@@ -15,7 +15,7 @@ typedef struct {
     VEC(size_t) marks;
 } Machine;
 
-static Error *damaged(const char *what) {
+MAKES_ERROR static Error *damaged(const char *what) {
     return error_new("the pickle is damaged: %s", what);
 }
 
@@ -83,7 +83,7 @@ static Error *set_mark(Machine *machine) {
 }
 
 static Error *make_container(Machine *machine, PickleKind kind, size_t count) {
-    Taken taken;
+    Taken taken = {0};
     TRY(take(machine, count, &taken));
     if (kind == PICKLE_DICT && taken.count % 2)
         return damaged("a key has no value");
@@ -92,8 +92,8 @@ static Error *make_container(Machine *machine, PickleKind kind, size_t count) {
 }
 
 static Error *fill_container(Machine *machine, PickleKind kind, size_t count) {
-    Taken taken;
-    Pickle *target;
+    Taken taken = {0};
+    Pickle *target = NULL;
     TRY(take(machine, count, &taken));
     TRY(peek(machine, &target));
     if (target->kind != kind && (target->kind != PICKLE_OBJECT || kind == PICKLE_SET))
@@ -134,7 +134,7 @@ static Error *push_object(Machine *machine, PickleCall call, const Pickle *calla
 }
 
 static Error *make_object(Machine *machine, PickleCall call) {
-    Taken taken;
+    Taken taken = {0};
     if (call == CALL_NEW_KEYWORDS)
         TRY(make_container(machine, PICKLE_TUPLE, 2));
     TRY(take(machine, 2, &taken));
@@ -145,8 +145,8 @@ static Error *make_object(Machine *machine, PickleCall call) {
 
 /* The class is named in the input for INST, and comes first after the mark for OBJ. */
 static Error *make_old_object(Machine *machine, uint8_t opcode) {
-    Taken taken;
-    Pickle *class;
+    Taken taken = {0};
+    Pickle *class = NULL;
     TRY(take(machine, TO_MARK, &taken));
     if (opcode == OP_INST) {
         TRY(pickle_input_value(&machine->input, OP_GLOBAL, &class));
@@ -161,8 +161,8 @@ static Error *make_old_object(Machine *machine, uint8_t opcode) {
 }
 
 static Error *set_state(Machine *machine) {
-    Taken taken;
-    Pickle *object;
+    Taken taken = {0};
+    Pickle *object = NULL;
     TRY(take(machine, 1, &taken));
     TRY(peek(machine, &object));
     if (object->kind != PICKLE_OBJECT || object->items[PART_STATE])
@@ -172,7 +172,7 @@ static Error *set_state(Machine *machine) {
 }
 
 static Error *discard(Machine *machine) {
-    Taken taken;
+    Taken taken = {0};
     if (!above_mark(machine))
         return take(machine, TO_MARK, &taken);
     TRY(take(machine, 1, &taken));
@@ -187,7 +187,7 @@ static Error *discard(Machine *machine) {
 }
 
 static Error *remember_at(Machine *machine, uint64_t index) {
-    Pickle *node;
+    Pickle *node = NULL;
     TRY(peek(machine, &node));
     if (index > pickle_input_offset(&machine->input) - machine->input.start + MEMO_SLACK)
         return damaged("a memo index is past the limit");
@@ -214,23 +214,23 @@ static Error *recall(Machine *machine, unsigned width) {
 }
 
 static Error *make_global(Machine *machine) {
-    Taken taken;
-    Pickle *node;
+    Taken taken = {0};
+    Pickle *node = NULL;
     TRY(take(machine, 2, &taken));
     TRY(pickle_input_global(&machine->input, pickle_string(taken.items[0]), pickle_string(taken.items[1]), &node));
     return push_new(machine, node);
 }
 
 static Error *push_value(Machine *machine, uint8_t opcode) {
-    Pickle *node;
+    Pickle *node = NULL;
     TRY(pickle_input_value(&machine->input, opcode, &node));
     return push_new(machine, node);
 }
 
 static Error *step(Machine *machine, uint8_t opcode) {
     uint64_t number;
-    Taken taken;
-    Pickle *node;
+    Taken taken = {0};
+    Pickle *node = NULL;
     switch (opcode) {
     case OP_PROTO:
         TRY(pickle_input_count(&machine->input, 1, &number));
@@ -319,7 +319,7 @@ Error *pickle_read(Arena *arena, const Bytes *bytes, Reading *reading, uint64_t 
             break;
         TRY(step(&machine, opcode));
     }
-    Pickle *top;
+    Pickle *top = NULL;
     TRY(peek(&machine, &top));
     *root = top;
     *offset = pickle_input_offset(&machine.input);

@@ -122,6 +122,7 @@ END_TEST
 START_TEST(a_wrong_byte_in_a_zip_directory_never_gives_other_data) {
     AUTO(arena) Arena *outer = arena_new();
     Text zip = make_zip(outer, "a", 2);
+    ck_assert_ptr_nonnull(zip.data);
     for (char *at = memmem(zip.data, zip.length, "PK\1\2", 4); at < zip.data + zip.length; at++) {
         AUTO(arena) Arena *arena = arena_new();
         char *content = NULL;
