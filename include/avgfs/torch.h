@@ -16,6 +16,8 @@ MUST_USE Error *torch_load(Arena *arena, const Bytes *bytes, Reading *reading, c
 MUST_USE Error *torch_load_tensor(Arena *arena, const Bytes *bytes, Reading *reading, const Tensor **tensor);
 
 const Pickle *torch_root(const TorchFile *file);
+/* The step that a checkpoint's top-level object records, or NO_STEP. */
+int64_t torch_find_step(const Pickle *root);
 /* The tensor or parameter at a node of the file's graph. *tensor is NULL where the node is NULL or anything else, a
  * sparse or quantised tensor included. */
 MUST_USE Error *torch_tensor_at(Arena *arena, const TorchFile *file, const Pickle *node, const Tensor **tensor);

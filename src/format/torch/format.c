@@ -18,7 +18,7 @@ const Pickle *torch_root(const TorchFile *file) {
     return file->root;
 }
 
-static int64_t find_step(const Pickle *root) {
+int64_t torch_find_step(const Pickle *root) {
     static const char *const keys[] = {"global_step", "global_steps", "iteration",   "step", "steps",
                                        "iter_num",    "iter",         "num_updates", "epoch"};
     /* fairseq counts updates in the last entry of a history. */
@@ -39,7 +39,7 @@ static Error *read_file(Scan *scan, Part *part, WeightFile *weights) {
     TRY(torch_open(scan->arena, scan->arena, weights->bytes, scan->reading, file));
     TRY_IN(torch_list_tensors(scan->catalog, part, weights, file), "%s", weights->bytes->name);
     if (scan->catalog->step == NO_STEP)
-        scan->catalog->step = find_step(file->root);
+        scan->catalog->step = torch_find_step(file->root);
     return NULL;
 }
 
