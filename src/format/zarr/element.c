@@ -171,7 +171,8 @@ static void add_integer(Text *text, DType dtype, const ZarrArray *like) {
 
 void zarr_add_fill(Text *text, const ZarrArray *array, const ZarrArray *like) {
     const DTypeInfo *info = dtype_info(array->dtype);
-    if (array->version == 2 && !has_fill(like)) {
+    /* For bfloat16, zarr-python 2 wants base64 and tensorstore a number, so only null suits both. */
+    if (array->version == 2 && (!has_fill(like) || array->dtype == DTYPE_BF16)) {
         text_add(text, "null");
     } else if (has_fill(like) && like->version == array->version && like->dtype == array->dtype) {
         text_append(text, like->fill_text.start, like->fill_text.length);

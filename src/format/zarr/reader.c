@@ -2,6 +2,7 @@
 #include "store.h"
 
 #include "avgfs/mcore.h"
+#include "avgfs/names.h"
 
 #include <string.h>
 
@@ -251,13 +252,44 @@ static Error *read_store(const Format *format, Scan *scan, const char *folder, L
     return NULL;
 }
 
-static bool zarr3_is_folder(Store *store, const char *folder, const Listing *listing) {
-    (void)listing;
-    return has_file(store, folder, "zarr.json");
+static bool is_named_like_checkpoint(const char *name) {
+    return name_trailing_number(name) != NO_STEP || string_matches(name, "*.zarr last latest best final *averaged");
+}
+
+/* tensorstore writes arrays with no group around them. Only names tell such a folder from a run of lone arrays. The
+ * result is the metadata file of one of them, or NULL. */
+static const char *loose_array_file(Store *store, const char *folder, const Listing *listing) {
+    AUTO(arena) Arena *scratch = arena_new();
+    const char *file = NULL;
+    FOR_EACH (item, *listing) {
+        bool is_weight_file = !item->is_folder && (name_checkpoint_extension(item->name) || name_is_index(item->name));
+        if (is_weight_file || name_step(item->name) != NO_STEP)
+            return NULL;
+        if (file || !item->is_folder || is_named_like_checkpoint(item->name))
+            continue;
+        const char *path = path_join(scratch, folder, item->name);
+        if (zarr_is_array(store, path))
+            file = node_file(store, path);
+    }
+    return file;
+}
+
+/* 0 if the folder is not a store. */
+static int store_version(Store *store, const char *folder, const Listing *listing) {
+    if (is_megatron(store, folder))
+        return 2;
+    const char *file = node_file(store, folder);
+    if (!file)
+        file = loose_array_file(store, folder, listing);
+    return !file ? 0 : string_equal(file, "zarr.json") ? 3 : 2;
 }
 
 static bool zarr2_is_folder(Store *store, const char *folder, const Listing *listing) {
-    return !zarr3_is_folder(store, folder, listing) && (node_file(store, folder) || is_megatron(store, folder));
+    return store_version(store, folder, listing) == 2;
+}
+
+static bool zarr3_is_folder(Store *store, const char *folder, const Listing *listing) {
+    return store_version(store, folder, listing) == 3;
 }
 
 static Error *zarr2_read_folder(Scan *scan, const char *folder, Listing *listing) {
