@@ -47,13 +47,18 @@ typedef struct {
     /* A CRC for each overlap of a unit and a LateChecksum; 0 until that unit is written. */
     uint32_t *crcs;
     uint64_t crc_count;
+    /* A part's first and last file may be shared. If one is deleted and another part creates it again, what was
+     * there reads as zeros. So each has a witness: the position of a byte that this part wrote as nonzero, plus 1. */
+    _Atomic uint64_t witnesses[2];
 } Manifest;
 
 MUST_USE Error *manifest_build(Arena *arena, const Export *export, Manifest *manifest);
 /* Writes this part's units under the staging folder, and waits until they are on disk. */
 MUST_USE Error *manifest_write_share(Manifest *manifest, const Export *export, int staging);
+/* 0 stands for no witness. */
+MUST_USE Error *manifest_check_witness(const Manifest *manifest, int staging, uint64_t witness);
 /* With all CRCs at hand: checks each file's size, and fills them in. Doing it twice does no harm. */
-MUST_USE Error *manifest_seal(Manifest *manifest, View *view, int staging);
+MUST_USE Error *manifest_seal(const Manifest *manifest, View *view, int staging);
 
 /* Refuses a destination that may not be written or replaced. */
 MUST_USE Error *destination_check(Arena *arena, const Export *export);

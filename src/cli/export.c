@@ -64,7 +64,7 @@ static void block_stop_signals(sigset_t *signals) {
     signal(SIGPIPE, SIG_IGN);
 }
 
-static void report(const Invocation *invocation, const Export *export, ExportResult *result) {
+static void report(const Invocation *invocation, const Export *export, const ExportResult *result) {
     FOR_EACH (path, result->foreign_parts) {
         AUTO(error)
         Error *warning = error_new("%s holds parts of another recipe or count, which will not join these\n"

@@ -23,8 +23,7 @@ static const char *read_earlier_recipe(Arena *arena, const Export *export) {
 
 /* A source's files are all open, which also reveals those that it reaches through links. */
 static bool holds_source(Arena *arena, const Export *export, const char *path) {
-    Strings sources = export->sources;
-    FOR_EACH (source, sources)
+    FOR_EACH (source, export->sources)
         if (path_within(disk_resolve(arena, *source), path) || path_within(path_absolute(arena, *source), path))
             return true;
     return disk_has_open("/proc/self", path);

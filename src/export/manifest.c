@@ -27,7 +27,7 @@ typedef struct {
 
 typedef struct {
     int file;
-    uint64_t offset;
+    uint64_t offset, nonzero_end;
     const LateChecksum *checksums;
     size_t checksum_count, checksum;
     uint32_t *crcs; /* by checksum */
@@ -90,7 +90,7 @@ Error *manifest_build(Arena *arena, const Export *export, Manifest *manifest) {
 }
 
 /* The last item that starts at or before the unit; a folder starts where the next file does. */
-static const ManifestItem *item_of_unit(Manifest *manifest, uint64_t unit) {
+static const ManifestItem *item_of_unit(const Manifest *manifest, uint64_t unit) {
     size_t low = 0, high = manifest->items.count;
     while (high - low > 1) {
         size_t middle = low + (high - low) / 2;
@@ -99,13 +99,21 @@ static const ManifestItem *item_of_unit(Manifest *manifest, uint64_t unit) {
     return &manifest->items.items[low];
 }
 
-/* The first unit of a part, or for part_count the end. */
-static uint64_t first_unit_of_part(Manifest *manifest, uint64_t part, uint64_t part_count) {
-    uint64_t position = manifest->work / part_count * part + manifest->work % part_count * part / part_count;
+/* NULL past the end. */
+static const ManifestItem *file_at(const Manifest *manifest, uint64_t position) {
     FOR_EACH (item, manifest->items)
         if (!item->is_folder && position < item->position + item->size + FILE_WORK)
-            return item->first_unit + min_u64(divide_up(position - item->position, UNIT_BYTES), units_of(item));
-    return manifest->unit_count;
+            return item;
+    return NULL;
+}
+
+/* The first unit of a part, or for part_count the end. */
+static uint64_t first_unit_of_part(const Manifest *manifest, uint64_t part, uint64_t part_count) {
+    uint64_t position = manifest->work / part_count * part + manifest->work % part_count * part / part_count;
+    const ManifestItem *item = file_at(manifest, position);
+    if (!item)
+        return manifest->unit_count;
+    return item->first_unit + min_u64(divide_up(position - item->position, UNIT_BYTES), units_of(item));
 }
 
 static void add_to_crcs(UnitWriter *writer, const uint8_t *data, size_t length) {
@@ -126,7 +134,10 @@ static Error *write_segments(void *context, const struct iovec *segments, int co
     for (int i = 0; i < count; i++) {
         if (!disk_write_at(writer->file, segments[i].iov_base, segments[i].iov_len, writer->offset))
             return error_system("cannot write");
-        add_to_crcs(writer, segments[i].iov_base, segments[i].iov_len);
+        const uint8_t *data = segments[i].iov_base;
+        add_to_crcs(writer, data, segments[i].iov_len);
+        for (size_t at = 0; at < segments[i].iov_len && !writer->nonzero_end; at++)
+            writer->nonzero_end = data[at] ? writer->offset + at + 1 : 0;
         writer->offset += segments[i].iov_len;
     }
     return NULL;
@@ -152,6 +163,10 @@ static Error *write_unit(Share *share, uint64_t unit) {
     sync_file_range(file, (off_t)start, (off_t)(end - start), SYNC_FILE_RANGE_WRITE);
     if (close(file) && !error)
         error = error_system("cannot write");
+    const uint64_t edges[] = {share->first_unit, share->end_unit - 1};
+    for (size_t i = 0; i < COUNT_OF(edges); i++)
+        if (writer.nonzero_end && item == item_of_unit(share->manifest, edges[i]))
+            share->manifest->witnesses[i] = item->position + writer.nonzero_end;
     atomic_fetch_add(&share->bytes_done, end - start);
     return error;
 }
@@ -230,6 +245,17 @@ Error *manifest_write_share(Manifest *manifest, const Export *export, int stagin
     return NULL;
 }
 
+Error *manifest_check_witness(const Manifest *manifest, int staging, uint64_t witness) {
+    const ManifestItem *item = witness ? file_at(manifest, witness - 1) : NULL;
+    if (!item)
+        return NULL;
+    AUTO(descriptor) int file = openat(staging, item->path, O_RDONLY | O_NOFOLLOW | O_CLOEXEC);
+    uint8_t byte = 0;
+    if (file < 0 || pread(file, &byte, 1, (off_t)(witness - 1 - item->position)) < 0)
+        return error_system("cannot read %s", item->path);
+    return byte ? NULL : error_new("%s has changed since it was written", item->path);
+}
+
 /* crcs is by unit. */
 static uint32_t combine_crcs(const LateChecksum *checksum, const uint32_t *crcs) {
     uint64_t end = checksum->start + checksum->length;
@@ -241,7 +267,7 @@ static uint32_t combine_crcs(const LateChecksum *checksum, const uint32_t *crcs)
     return (uint32_t)crc;
 }
 
-static Error *seal_file(Manifest *manifest, const ManifestItem *item, View *view, int staging) {
+static Error *seal_file(const Manifest *manifest, const ManifestItem *item, View *view, int staging) {
     AUTO(descriptor) int file = openat(staging, item->path, O_WRONLY | O_NOFOLLOW | O_CLOEXEC);
     struct stat status;
     if (file < 0 || fstat(file, &status))
@@ -260,7 +286,7 @@ static Error *seal_file(Manifest *manifest, const ManifestItem *item, View *view
     return count && fsync(file) ? error_system("cannot write") : NULL;
 }
 
-Error *manifest_seal(Manifest *manifest, View *view, int staging) {
+Error *manifest_seal(const Manifest *manifest, View *view, int staging) {
     FOR_EACH (item, manifest->items)
         if (!item->is_folder)
             TRY(seal_file(manifest, item, view, staging));

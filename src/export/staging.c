@@ -79,7 +79,7 @@ static Error *export_whole(Arena *arena, const Export *export, Manifest *manifes
 }
 
 /* Everything that decides the bytes and how they are shared out. */
-static Text describe_job(Arena *arena, const Export *export, Manifest *manifest) {
+static Text describe_job(Arena *arena, const Export *export, const Manifest *manifest) {
     uLong files = 0;
     FOR_EACH (item, manifest->items) {
         files = crc32_z(files, (const Bytef *)item->path, strlen(item->path) + 1);
@@ -95,12 +95,14 @@ static const char *marker_name(Arena *arena, uint64_t part) {
     return arena_format(arena, "done-%" PRIu64, part);
 }
 
-/* A marker holds the job in full, so that not even equal hashes mix two; then the part's CRCs. */
-static Error *write_marker(Arena *arena, const Export *export, Manifest *manifest, const Text *job, int folder) {
+/* A marker holds the job in full, so that not even equal hashes mix two; then the part's CRCs and witnesses. */
+static Error *write_marker(Arena *arena, const Export *export, const Manifest *manifest, const Text *job, int folder) {
     Text marker = {.arena = arena};
     text_append(&marker, job->data, job->length);
     for (uint64_t i = 0; i < manifest->crc_count; i++)
         text_little_endian(&marker, manifest->crcs[i], sizeof(uint32_t));
+    for (size_t i = 0; i < COUNT_OF(manifest->witnesses); i++)
+        text_little_endian(&marker, manifest->witnesses[i], sizeof(uint64_t));
     const char *name = marker_name(arena, export->part), *draft = arena_format(arena, "draft-%" PRIu64, export->part);
     TRY(disk_write(folder, draft, marker.data, marker.length));
     return renameat(folder, draft, folder, name) ? error_system("cannot write %s", name) : disk_sync(folder, ".");
@@ -110,11 +112,14 @@ static Error *merge_marker(Manifest *manifest, const Text *job, int folder, uint
     AUTO(arena) Arena *arena = arena_new();
     Text marker = {.arena = arena};
     TRY(disk_read(folder, marker_name(arena, part), &marker));
-    if (marker.length != job->length + manifest->crc_count * sizeof(uint32_t) ||
+    if (marker.length != job->length + manifest->crc_count * sizeof(uint32_t) + sizeof manifest->witnesses ||
         !string_starts(text_string(&marker), text_string(job)))
         return error_new("part %" PRIu64 " was written for another recipe", part);
-    for (uint64_t i = 0; i < manifest->crc_count; i++)
-        manifest->crcs[i] |= load_little_endian(marker.data + job->length + i * sizeof(uint32_t), sizeof(uint32_t));
+    const char *field = text_string(&marker) + job->length;
+    for (uint64_t i = 0; i < manifest->crc_count; i++, field += sizeof(uint32_t))
+        manifest->crcs[i] |= load_little_endian(field, sizeof(uint32_t));
+    for (size_t i = 0; i < COUNT_OF(manifest->witnesses); i++, field += sizeof(uint64_t))
+        TRY(manifest_check_witness(manifest, folder, load_little_endian(field, sizeof(uint64_t))));
     return NULL;
 }
 

@@ -55,8 +55,7 @@ static bool build_arguments(Arena *arena, const Daemon *daemon, struct fuse_args
     char *options = NULL;
     bool built = !fuse_opt_add_opt(&options, CHANNEL_MOUNT_OPTIONS ",subtype=" MOUNT_SUBTYPE) &&
                  !fuse_opt_add_opt_escaped(&options, arena_format(arena, "fsname=%s", daemon->source));
-    Strings given = daemon->settings->fuse_options;
-    FOR_EACH (option, given)
+    FOR_EACH (option, daemon->settings->fuse_options)
         built = built && !fuse_opt_add_opt_escaped(&options, *option);
     built = built && !fuse_opt_add_arg(arguments, "avgfs") && !fuse_opt_add_arg(arguments, "-o") &&
             !fuse_opt_add_arg(arguments, options);
