@@ -75,7 +75,7 @@ def refused(mountpoints):
             if driver.is_mounted(point):
                 driver.detach(point)
         assert message.strip(), "refused without a message"
-        for words in [says] if isinstance(says, str) else says:
+        for words in says if isinstance(says, list | tuple) else [says]:
             assert str(words) in message
         return message
 
