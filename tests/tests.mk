@@ -10,7 +10,7 @@ ifneq ($(filter deps test-deps,$(MAKECMDGOALS)),)
 endif
 
 # The test tools are large, so they come along only when a later goal uses them.
-deps: $(if $(filter loaders test lint sanitize bench fuzz,$(MAKECMDGOALS)),test-deps)
+deps: $(if $(filter loaders test lint sanitize bench fuzz neon,$(MAKECMDGOALS)),test-deps)
 	@tests/env/install-packages tests/env/apt-build.txt
 
 test-deps:
