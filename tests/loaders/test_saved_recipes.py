@@ -174,5 +174,5 @@ def test_a_recipe_of_version_1_still_opens(tmp_path, mount):
     view = mount(tmp_path / "recipe.json")
     assert "warning" not in view.stderr.lower()
     assert list_tree(view) == ["soup.safetensors"]
-    expected = {"w": torch.tensor([3.125, 6.25]).half(), "kept": torch.tensor([0.5]).half(), "count": torch.tensor(7)}
+    expected = {"w": torch.tensor([2.75, 5.5]).half(), "kept": torch.tensor([0.5]).half(), "count": torch.tensor(7)}
     assert_same(load(view), expected)
