@@ -1,0 +1,143 @@
+"""A mount beside a running job."""
+
+import os
+import shutil
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import transformers
+from safetensors.torch import load_file
+
+from checkpoints import load, random_states, write_file, write_folder, write_json, write_run
+from compare import assert_same
+from driver import wait_until
+from oracle import average_states
+from test_transformers import TOKENS, from_pretrained, tiny_model
+
+STATES = random_states(6)
+
+
+def latest(view):
+    return (view / "latest").read_text().strip()
+
+
+def await_window(view, steps):
+    assert wait_until(lambda: latest(view) and view.steps(latest(view)) == steps, 15), view.errors()
+    return Path(latest(view))
+
+
+def held_files(view):
+    links = []
+    for link in Path(f"/proc/{view.pid}/fd").iterdir():
+        try:
+            links.append(os.readlink(link))
+        except FileNotFoundError:
+            continue
+    return "\n".join(links)
+
+
+def test_latest_is_empty_until_the_window_fills_and_old_views_stand(tmp_path, mount):
+    view = mount("--follow", "--last=2", "--weights=1,3", tmp_path)
+    assert os.listdir(view) == ["latest"] and latest(view) == ""
+    write_run(tmp_path, STATES[:1])
+    assert wait_until((view / "@last:1").exists) and latest(view) == ""
+    write_run(tmp_path, STATES[1:2], [200])
+    first = await_window(view, [100, 200])
+    assert first.parent == view.path
+    write_run(tmp_path, STATES[2:3], [300])
+    shutil.rmtree(tmp_path / "checkpoint-100")
+    assert_same(load(await_window(view, [200, 300])), average_states(STATES[1:3], [1, 3]))
+    assert_same(load(first), average_states(STATES[:2], [1, 3]))
+    assert view.steps("@last:1") == [100]
+
+
+def test_unfinished_saves_never_appear(tmp_path, mount):
+    write_json(write_run(tmp_path, STATES[:1])[0] / "trainer_state.json", {"global_step": 100})
+    view = mount("--follow", tmp_path)
+    assert view.steps(latest(view)) == [100]
+    stateless, short, renamed_later = (
+        write_folder(tmp_path / name, state)
+        for name, state in zip(["checkpoint-200", "checkpoint-300", "tmp-checkpoint-400"], STATES[1:])
+    )
+    whole = (short / "model.safetensors").read_bytes()
+    (short / "model.safetensors").write_bytes(whole[:-4])
+    for folder, step in [(short, 300), (renamed_later, 400), (write_run(tmp_path, STATES[4:5], [500])[0], 500)]:
+        write_json(folder / "trainer_state.json", {"global_step": step})
+    await_window(view, [100, 500])
+    write_json(stateless / "trainer_state.json", {"global_step": 200})
+    (short / "model.safetensors").write_bytes(whole)
+    renamed_later.rename(tmp_path / "checkpoint-400")
+    assert_same(load(await_window(view, [100, 200, 300, 400, 500])), average_states(STATES[:5]))
+
+
+def test_rotated_sources_are_let_go_once_no_view_needs_them(tmp_path, mount):
+    old = [write_file(tmp_path / f"step-{n}.safetensors", STATES[n]) for n in (1, 2)]
+    view = mount("--follow", "--last=2", "--view-idle=1", tmp_path / "step-*")
+    with open(view / "@steps:1/averaged.safetensors", "rb"):
+        for n in (3, 4):
+            write_file(tmp_path / f"step-{n}.safetensors", STATES[n])
+        for path in old:
+            path.unlink()
+        await_window(view, [3, 4])
+        assert wait_until(lambda: str(old[1]) not in held_files(view))
+        assert str(old[0]) in held_files(view)
+    assert wait_until(lambda: str(old[0]) not in held_files(view))
+
+
+def test_a_window_too_long_to_list_in_a_name(tmp_path, mount):
+    steps = [1_000_000 + n for n in range(41)]
+    write_run(tmp_path, STATES[:1] * 41, steps)
+    view = mount("--follow", "--last=40", tmp_path)
+    assert view.steps(latest(view)) == steps[1:]
+
+
+def test_a_window_that_cannot_be_averaged_is_logged_and_the_last_good_one_stays(tmp_path, mount):
+    write_run(tmp_path, STATES[:2])
+    view = mount("--follow", "--last=2", tmp_path)
+    write_run(tmp_path, [{name: tensor[:1] for name, tensor in STATES[2].items()}], [300])
+    assert wait_until(lambda: "shape differs" in view.errors())
+    assert view.steps(latest(view)) == [100, 200]
+
+
+@pytest.mark.unsanitized
+def test_every_load_beside_a_real_trainer_is_the_average_of_its_recipe(tmp_path, mount):
+    view = mount("--follow", "--last=2", tmp_path)
+    saved, loads, failures, done = {}, [], [], threading.Event()
+
+    def read():
+        try:
+            while not done.wait(0.05):
+                if path := latest(view):
+                    loads.append((tuple(view.steps(path)), load(path)))
+        except Exception as failure:
+            failures.append(failure)
+
+    class Witness(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            step = state.global_step
+            weights = load_file(tmp_path / f"checkpoint-{step}/model.safetensors")
+            saved[step] = {name: tensor.clone() for name, tensor in weights.items()}
+            time.sleep(1.2)
+
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=6, save_steps=1, save_total_limit=4, use_cpu=True, report_to=[], disable_tqdm=True
+    )
+    dataset = [{"input_ids": tokens, "labels": tokens} for tokens in TOKENS]
+    readers = [threading.Thread(target=read) for _ in range(2)]
+    for reader in readers:
+        reader.start()
+    try:
+        transformers.Trainer(tiny_model(0), arguments, train_dataset=dataset, callbacks=[Witness()]).train()
+        final = await_window(view, [5, 6])
+    finally:
+        done.set()
+        for reader in readers:
+            reader.join()
+    assert not failures and not (tmp_path / "checkpoint-1").exists()
+    windows = {steps: average_states([saved[step] for step in steps]) for steps in dict(loads)}
+    assert len(windows) >= 2
+    for steps, state in loads:
+        assert_same(state, windows[steps])
+    assert_same(from_pretrained(final).state_dict(), average_states([saved[5], saved[6]]))
