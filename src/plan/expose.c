@@ -84,7 +84,9 @@ static Exposed expose_entry(Arena *id_arena, const Entry *entry, const Roots *ro
             exposed.in_first_root = root == roots->roots.items;
         }
     }
-    if (!exposed.root && (entry->is_train_state || key_is_train_state(entry->top))) {
+    /* Beside a root, a tensor at the top, such as "rng_state", is judged by its own key. */
+    const char *key = entry->top ? entry->top : roots->roots.count ? entry->name : NULL;
+    if (!exposed.root && (entry->is_train_state || key_is_train_state(key))) {
         exposed.role = ROLE_TRAIN_STATE;
     } else if (!roots->roots.count) {
         exposed.root = "";

@@ -122,22 +122,39 @@ static Error *add(Finder *finder, Candidate candidate) {
     return NULL;
 }
 
-static const char *reason_to_leave_out(const Candidates *found, const Candidate *candidate) {
-    bool others_have_steps = false;
-    FOR_EACH (other, *found) {
-        if (other == candidate || !other->source)
+/* Of two names for one step, "last" or "best" yields to the other, and else the later name to the earlier. */
+static bool is_duplicate(const Candidates *found, const bool *aliases, size_t index) {
+    const Candidate *own = &found->items[index];
+    int64_t own_step = own->source->catalog->step;
+    for (size_t i = 0; i < found->count; i++) {
+        const Candidate *other = &found->items[i];
+        if (!other->source || (aliases[i] == aliases[index] ? i >= index : aliases[i]))
             continue;
-        int64_t own_step = candidate->source->catalog->step;
-        bool is_same_step = (candidate->step != NO_STEP && other->step == candidate->step) ||
+        bool is_same_step = (own->step != NO_STEP && other->step == own->step) ||
                             (own_step != NO_STEP && other->source->catalog->step == own_step);
-        bool yields = is_alias(candidate->label) ? !is_alias(other->label) || other < candidate
-                                                 : other->source == candidate->source && other < candidate;
-        if (yields && (is_same_step || other->source == candidate->source))
-            return "a duplicate of another checkpoint";
-        others_have_steps |=
-            name_step(path_base(other->label)) != NO_STEP || (is_alias(candidate->label) && other->step != NO_STEP);
+        if (other->source == own->source || (aliases[index] && is_same_step))
+            return true;
     }
-    return candidate->step == NO_STEP && others_have_steps ? "it has no step, and the others do" : NULL;
+    return false;
+}
+
+static void leave_out_extras(Finder *finder, Candidates *found) {
+    bool *aliases = NEW_ARRAY(finder->arena, bool, found->count), any_step = false, any_named_step = false;
+    for (size_t i = 0; i < found->count; i++) {
+        aliases[i] = is_alias(found->items[i].label);
+        any_step |= found->items[i].step != NO_STEP;
+        any_named_step |= name_step(path_base(found->items[i].label)) != NO_STEP;
+    }
+    for (size_t i = 0; i < found->count; i++) {
+        Candidate *candidate = &found->items[i];
+        if (is_duplicate(found, aliases, i))
+            skip(finder, candidate->label, "a duplicate of another checkpoint");
+        else if (candidate->step == NO_STEP && (aliases[i] ? any_step : any_named_step))
+            skip(finder, candidate->label, "it has no step, and the others do");
+        else
+            continue;
+        candidate->source = NULL;
+    }
 }
 
 /* Names may count epochs while "last.ckpt" knows only its step; then the checkpoints' own steps are the one scale. */
@@ -178,13 +195,7 @@ static Error *discover(Finder *finder, const Strings *labels, int64_t last_step)
         else
             skip(finder, *label, result.failure ? result.failure : "still being written");
     }
-    FOR_EACH (candidate, found) {
-        const char *reason = reason_to_leave_out(&found, candidate);
-        if (reason) {
-            skip(finder, candidate->label, reason);
-            candidate->source = NULL;
-        }
-    }
+    leave_out_extras(finder, &found);
     unify_steps(&found);
     FOR_EACH (candidate, found) {
         if (candidate->source)

@@ -1,5 +1,6 @@
 #include "run.h"
 
+#include "avgfs/disk.h"
 #include "avgfs/format.h"
 #include "avgfs/map.h"
 #include "avgfs/names.h"
@@ -66,20 +67,17 @@ static bool may_be_member(const Folder *folder, const StoreItem *item, bool has_
     return !has_model && (item->is_folder ? is_checkpoint_folder(folder, item->name) : is_weight_file(item));
 }
 
-static int64_t tracked_step(const Folder *folder) {
+/* The first word of the file that a training job updates after each save, or "". */
+static const char *read_tracker(const Folder *folder) {
     static const char *const trackers[] = {"latest", "latest_checkpointed_iteration.txt"};
-    for (size_t i = 0; i < COUNT_OF(trackers); i++) {
-        char text[64] = {0};
-        int descriptor = open(path_join(folder->arena, folder->path, trackers[i]), O_RDONLY | O_NONBLOCK | O_CLOEXEC);
-        if (descriptor < 0)
-            continue;
-        ssize_t length = read(descriptor, text, sizeof text - 1);
-        close(descriptor);
-        text[strcspn(text, " \r\n")] = '\0';
-        if (length > 0 && name_trailing_number(text) != NO_STEP)
-            return name_trailing_number(text);
+    char text[64] = {0};
+    for (size_t i = 0; i < COUNT_OF(trackers) && !*text; i++) {
+        const char *path = path_join(folder->arena, folder->path, trackers[i]);
+        AUTO(descriptor) int descriptor = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+        if (descriptor < 0 || read(descriptor, text, sizeof text - 1) <= 0)
+            *text = '\0';
     }
-    return INT64_MAX;
+    return arena_substring(folder->arena, text, strcspn(text, " \r\n"));
 }
 
 static bool looks_like_run(const Folder *folder, bool has_model, size_t numbered, bool stands_alone) {
@@ -123,11 +121,17 @@ Error *run_inspect(Arena *arena, const char *path, StoreRules rules, bool stands
             return NULL;
     }
     run->is_run = looks_like_run(&folder, has_model, numbered, stands_alone);
+    const char *tracker = read_tracker(&folder);
+    if (name_trailing_number(tracker) != NO_STEP)
+        run->last_step = name_trailing_number(tracker);
     FOR_EACH (item, folder.listing) {
-        if (run->is_run && may_be_member(&folder, item, has_model))
+        /* A tracker may name a folder with no step, such as Megatron's "release", which is then the whole run. */
+        bool is_member = *tracker && run->last_step == INT64_MAX && listing_find(&folder.listing, tracker)
+                             ? string_equal(item->name, tracker)
+                             : may_be_member(&folder, item, has_model);
+        if (run->is_run && is_member)
             VEC_PUSH(arena, &run->members, arena_string(arena, item->name));
     }
-    run->last_step = tracked_step(&folder);
     return NULL;
 }
 

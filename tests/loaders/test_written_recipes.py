@@ -6,7 +6,7 @@ import pytest
 
 from checkpoints import load, random_states, write_json, write_run
 from compare import assert_same
-from oracle import average_states
+from oracle import average, average_states
 
 STATES = random_states(4)
 SOURCES = [{"path": f"../run/checkpoint-{step}"} for step in (100, 200, 300)]
@@ -36,7 +36,7 @@ def test_only_paths_are_needed_and_they_start_from_the_file(recipe, mount, save)
     ],
 )
 def test_any_option_may_be_used(recipe, mount, content, chosen, weights, divisor):
-    expected = average_states([STATES[n] for n in chosen], weights, divisor=divisor)
+    expected = {name: average([STATES[n][name] for n in chosen], weights, divisor=divisor) for name in STATES[0]}
     view = mount(write_json(recipe, content))
     assert_same(load(view), expected)
     assert_same(load(mount(write_json(recipe, view.recipe()))), expected)
