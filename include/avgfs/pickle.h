@@ -20,9 +20,8 @@ typedef enum {
     PICKLE_OLD_STRING, /* Python 2's str */
     PICKLE_BYTES,
     PICKLE_BYTEARRAY,
-    PICKLE_BIG_INT,     /* little-endian two's complement */
-    PICKLE_BIG_DECIMAL, /* digits */
-    PICKLE_GLOBAL,      /* "module\nname" */
+    PICKLE_BIG_INT, /* little-endian two's complement */
+    PICKLE_GLOBAL,  /* "module\nname" */
     /* These have count items. */
     PICKLE_TUPLE,
     PICKLE_LIST,

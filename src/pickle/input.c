@@ -132,6 +132,23 @@ static Error *read_long(PickleInput *input, unsigned width, Pickle **node) {
     return NULL;
 }
 
+static Error *convert_big_decimal(PickleInput *input, const char *digits, size_t length, Pickle **node) {
+    /* The time is quadratic, so it is charged as if it were memory. */
+    TRY(pickle_input_charge(input, (uint64_t)length * length));
+    TRY(new_text(input, PICKLE_BIG_INT, length / 2 + 1, node));
+    uint8_t *bytes = (uint8_t *)(*node)->text;
+    int sign = memchr(digits, '-', length) ? -1 : 1;
+    for (size_t at = strcspn(digits, "0123456789"); at < length; at++) {
+        int carry = sign * (digits[at] - '0');
+        for (size_t i = 0; i < (*node)->count; i++) {
+            carry += 10 * bytes[i];
+            bytes[i] = (uint8_t)carry;
+            carry = (carry - bytes[i]) / 256;
+        }
+    }
+    return NULL;
+}
+
 static Error *read_decimal(PickleInput *input, uint8_t opcode, Pickle **node) {
     char *line, *end;
     TRY(read_line(input, &line));
@@ -147,9 +164,7 @@ static Error *read_decimal(PickleInput *input, uint8_t opcode, Pickle **node) {
         return error_new("the pickle is damaged: a number is malformed");
     if (opcode == OP_FLOAT || errno != ERANGE)
         return new_number(input, value.kind, (uint64_t)value.integer, node);
-    TRY(new_text(input, PICKLE_BIG_DECIMAL, (uint64_t)(end - line), node));
-    memcpy((char *)(*node)->text, line, (*node)->count);
-    return NULL;
+    return convert_big_decimal(input, line, (size_t)(end - line), node);
 }
 
 /* Moves *at past the digits if there are that many. */

@@ -90,8 +90,6 @@ static void put_textual(Writer *writer, const Pickle *node) {
         put_text(writer, is_short ? OP_SHORT_BINSTRING : OP_BINSTRING, is_short ? 1 : 4, node->text, node->count);
     } else if (node->kind == PICKLE_BIG_INT) {
         put_text(writer, is_short ? OP_LONG1 : OP_LONG4, is_short ? 1 : 4, node->text, node->count);
-    } else if (node->kind == PICKLE_BIG_DECIMAL) {
-        text_format(writer->out, "%c%sL\n", OP_LONG, node->text);
     } else if (node->kind == PICKLE_BYTES) {
         put_bytes(writer, node);
     } else if (node->kind == PICKLE_BYTEARRAY) {

@@ -13,7 +13,7 @@ typedef struct {
     const WriteJob *job;
     TorchArchive *archive;
     const Output **outputs; /* by the tensor's number in the file */
-    Map edited;             /* a node of the template to its first Edited */
+    Map edited;             /* a node of the template to its Edited */
     Map added;              /* a root, without its dot, to its Additions */
     size_t added_count;
     const Pickle *top; /* the root, if its training state is hidden */
@@ -35,6 +35,20 @@ static bool same_fates(const Editor *editor, const Place *a, const Place *b) {
             return false;
     }
     return true;
+}
+
+static bool holds_weights(const Editor *editor, const Place *place) {
+    for (size_t i = 0; i < place->tensor_count; i++) {
+        const Output *output = editor->outputs[place->first_tensor + i];
+        if (!is_dropped(output) && output->role == ROLE_WEIGHT)
+            return true;
+    }
+    return false;
+}
+
+/* Of two copies of a container, a reference back up should lead to the one with the weights. */
+static bool is_better_target(const Editor *editor, const Place *place, const Edited *known) {
+    return !known || (place->child && holds_weights(editor, place) && !holds_weights(editor, known->place));
 }
 
 static Error *edit_tensor(Editor *editor, const Place *place, const Pickle **node) {
@@ -87,16 +101,18 @@ static Error *edit_container(Editor *editor, const Place *place, bool is_attribu
 }
 
 static Error *edit(Editor *editor, const Place *place, bool is_attributes, const Pickle **node) {
-    const Edited *first = pickle_map_get(&editor->edited, place->node);
+    const Edited *known = pickle_map_get(&editor->edited, place->node);
     const Additions *additions = additions_at(editor, place);
-    if (first && !(additions && additions->count) && same_fates(editor, first->place, place)) {
-        *node = first->node;
+    if (known && !(additions && additions->count) && same_fates(editor, known->place, place)) {
+        *node = known->node;
         return NULL;
     }
     TRY(place->child ? edit_container(editor, place, is_attributes, node) : edit_tensor(editor, place, node));
-    if (*node && *node != place->node && place->node->is_unshared)
+    if (!*node || *node == place->node)
+        return NULL;
+    if (place->node->is_unshared) {
         ((Pickle *)*node)->is_unshared = true;
-    else if (*node && !first) {
+    } else if (is_better_target(editor, place, known)) {
         Edited edited = {place, *node};
         Arena *scratch = editor->archive->scratch;
         pickle_map_put(scratch, &editor->edited, place->node, arena_copy(scratch, &edited, sizeof edited));
