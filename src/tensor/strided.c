@@ -163,11 +163,12 @@ static void apply_to_element(const DTypeInfo *info, size_t width, unsigned flags
         if (flags & PIECE_BIG_ENDIAN)
             value = __builtin_bswap64(value) >> (64 - 8 * width);
         bool negates = !!(flags & PIECE_NEGATE) != (at > 0 && (flags & PIECE_CONJUGATE));
-        if (negates && (info->kind == KIND_SIGNED || info->kind == KIND_UNSIGNED))
+        bool is_integer = info->kind == KIND_SIGNED || info->kind == KIND_UNSIGNED;
+        if (negates && is_integer)
             value = -value;
-        else if (negates && info->kind != KIND_BOOL)
-            value ^= 1ULL << (8 * width - 1);
         memcpy(element + at, &value, width);
+        if (negates && !is_integer && info->kind != KIND_BOOL)
+            element[at + width - 1] ^= 0x80;
     }
 }
 

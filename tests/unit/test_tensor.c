@@ -360,7 +360,7 @@ END_TEST
 
 START_TEST(each_chunk_is_decoded_once_without_a_cache) {
     AUTO(world) World world = world_of_matrix(700, 900);
-    uint64_t cell_shape[] = {300, 400};
+    uint64_t cell_shape[RANK] = {300, 400};
     Plain plains[] = {plain_new(&world, DTYPE_F64), plain_new(&world, DTYPE_F64)};
     const Tensor *terms[] = {scatter_in_grid(&world, plains[0], cell_shape, true),
                              scatter_in_grid(&world, plains[1], cell_shape, true)};
