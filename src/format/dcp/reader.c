@@ -1,0 +1,184 @@
+#include "avgfs/json.h"
+#include "avgfs/mcore.h"
+#include "dcp.h"
+
+#include <string.h>
+
+#define DATA_EXTENSION ".distcp"
+#define COMMON_FILE "common.pt"
+#define COMMON_VALUE "common_state/shard_0_1"
+/* An object that is larger may well hold weights. */
+#define SMALL_OBJECT_BYTES (256 * KIB)
+
+typedef struct {
+    const Bytes *bytes;
+    uint64_t unused;
+} DataFile;
+
+typedef struct {
+    Scan *scan;
+    Arena *scratch;
+    Part *part;
+    DcpMetadata *metadata;
+    Map files; /* DataFile by name */
+} Reader;
+
+static bool is_folder(Store *store, const char *folder, const Listing *listing) {
+    (void)store, (void)folder;
+    FOR_EACH (item, *listing) {
+        if (!item->is_folder && (string_equal(item->name, DCP_METADATA) || string_ends(item->name, DATA_EXTENSION)))
+            return true;
+    }
+    return false;
+}
+
+static Error *open_file(const Reader *reader, const char *name, const Bytes **bytes) {
+    return store_open(reader->scan->store, path_join(reader->scratch, reader->part->folder, name), bytes);
+}
+
+static Error *open_record(Reader *reader, DcpRecord *record) {
+    DataFile *file = map_get(&reader->files, record->file);
+    if (!file) {
+        file = NEW(reader->scratch, DataFile);
+        TRY(open_file(reader, record->file, &file->bytes));
+        file->unused = file->bytes->size;
+        map_put(reader->scratch, &reader->files, record->file, file);
+    }
+    TRY(bytes_range(reader->scan->arena, file->bytes, record->offset, record->length, NULL, &record->bytes));
+    /* This also bounds the work of reading them. */
+    if (record->length > file->unused)
+        return error_new("%s: " DCP_METADATA " lists records in it that overlap", file->bytes->name);
+    file->unused -= record->length;
+    return NULL;
+}
+
+static Error *add_tensor(const Reader *reader, DcpValue *value) {
+    Scan *scan = reader->scan;
+    Entry entry = {.name = value->name, .is_train_state = value->is_train_state, .origin = value};
+    const Pickle *top = pickle_length(value->path) > 1 ? pickle_at(value->path, 0) : NULL;
+    if (top && top->count < strlen(value->name) && pickle_string(top) && string_starts(value->name, top->text) &&
+        value->name[top->count] == '.')
+        entry.top = top->text;
+
+    Piece *pieces = NEW_ARRAY(reader->scratch, Piece, value->records.count);
+    for (size_t i = 0; i < value->records.count; i++)
+        TRY(dcp_record_piece(scan->arena, scan->reading, value->records.items[i], &pieces[i]));
+    Error *error = tensor_from_pieces(scan->arena, value->dtype, value->shape, value->rank, pieces,
+                                      value->records.count, &entry.tensor);
+    if (error && !value->is_train_state)
+        return error;
+    /* A flattened optimiser buffer need not store its padding. */
+    if (error)
+        entry.opaque = "stored in part";
+    error_free(error);
+    return catalog_add_entry(scan->catalog, reader->part, entry);
+}
+
+static void warn_of_large_object(const Reader *reader, const DcpValue *value) {
+    Scan *scan = reader->scan;
+    uint64_t size = value->records.items[0]->length;
+    if (size > SMALL_OBJECT_BYTES && !value->is_train_state &&
+        !string_matches(value->name, COMMON_VALUE " *_extra_state* dataloader*"))
+        VEC_PUSH(scan->arena, &scan->catalog->warnings,
+                 arena_format(scan->arena, "\"%s\" is a pickled object of %s: any tensors in it are not averaged",
+                              value->name, size_to_string(scan->arena, size)));
+}
+
+/* NULL unless it is a small, readable PyTorch file: these objects are otherwise only copied. */
+static const Pickle *peek(const Reader *reader, const Bytes *bytes) {
+    const TorchFile *file;
+    if (bytes->size > 16 * MIB)
+        return NULL;
+    AUTO(error) Error *error = torch_load(reader->scratch, bytes, reader->scan->reading, &file);
+    return error ? NULL : torch_root(file);
+}
+
+static int64_t find_step(const Reader *reader) {
+    const char *common_path = path_join(reader->scratch, reader->part->folder, COMMON_FILE);
+    const SideFile *common = catalog_side_file(reader->scan->catalog, common_path);
+    if (common)
+        return torch_find_step(peek(reader, common->bytes));
+    Pickle *counters = pickle_new(reader->scratch, PICKLE_DICT);
+    FOR_EACH (value, reader->metadata->values) {
+        if (value->dtype)
+            continue;
+        const Bytes *bytes = value->records.items[0]->bytes;
+        if (string_equal(value->name, COMMON_VALUE))
+            return torch_find_step(pickle_at(peek(reader, bytes), 0));
+        const Pickle *counter = string_matches(value->name, "step global_step iteration") ? peek(reader, bytes) : NULL;
+        if (counter)
+            pickle_add(reader->scratch, counters, value->key, counter);
+    }
+    return torch_find_step(counters);
+}
+
+static Error *claim_files(const Reader *reader, Listing *listing) {
+    Scan *scan = reader->scan;
+    FOR_EACH (item, *listing) {
+        const char *path = path_join(reader->scratch, reader->part->folder, item->name);
+        if (item->is_folder)
+            continue;
+        if (map_get(&reader->files, item->name) || string_equal(item->name, DCP_METADATA)) {
+            item->claimed = true;
+        } else if (string_matches(item->name, "*" DATA_EXTENSION " __*" DCP_METADATA " " DCP_METADATA ".*")) {
+            item->claimed = true;
+            catalog_hide(scan->catalog, path, "not listed in " DCP_METADATA);
+        } else if (string_matches(item->name, MCORE_MARKER " " COMMON_FILE " train_state.pt meta.pt")) {
+            item->claimed = true;
+            TRY(scan_side_files(scan, path, false, false, reader->part));
+        }
+    }
+    return NULL;
+}
+
+static Error *read_metadata(Reader *reader, const Listing *listing) {
+    Scan *scan = reader->scan;
+    const Bytes *bytes;
+    if (!listing_find(listing, DCP_METADATA))
+        return error_new("%s: it has " DATA_EXTENSION " files but no " DCP_METADATA "\n%s",
+                         store_name(scan->store, reader->scratch, reader->part->folder),
+                         listing_find(listing, "__0" DCP_METADATA)
+                             ? "Each rank saved its own. Save with use_collectives=True."
+                             : "The save did not finish, or a copy left out that hidden file.");
+    TRY(open_file(reader, DCP_METADATA, &bytes));
+    TRY_IN(dcp_parse(scan->arena, bytes, scan->reading, reader->metadata), "%s", bytes->name);
+    if (!listing_find(listing, MCORE_MARKER))
+        return NULL;
+    const cJSON *marker;
+    TRY(open_file(reader, MCORE_MARKER, &bytes));
+    TRY(json_read(reader->scratch, bytes, scan->reading, &marker, NULL));
+    reader->part->all_weights = reader->metadata->is_megatron = json_get_string(marker, MCORE_BACKEND_KEY) != NULL;
+    return NULL;
+}
+
+static Error *read_folder(Scan *scan, const char *folder, Listing *listing) {
+    AUTO(arena) Arena *scratch = arena_new();
+    Reader reader = {
+        scan, scratch, catalog_add_part(scan->catalog, &dcp_format, folder), NEW(scan->arena, DcpMetadata), {0}};
+    reader.part->detail = reader.metadata;
+    TRY(read_metadata(&reader, listing));
+    FOR_EACH (record, reader.metadata->records) {
+        if (record->value)
+            TRY_IN(open_record(&reader, record), "cannot read \"%s\"", record->value->name);
+    }
+    const char *name = store_name(scan->store, scratch, folder);
+    FOR_EACH (value, reader.metadata->values) {
+        if (value->dtype)
+            TRY_IN(add_tensor(&reader, value), "%s: \"%s\"", name, value->name);
+        else
+            warn_of_large_object(&reader, value);
+    }
+    if (!reader.part->entries.count)
+        return error_new("%s: it holds pickled objects but no tensors\nSave it with flatten_state_dict=True.", name);
+    TRY(claim_files(&reader, listing));
+    if (scan->catalog->step == NO_STEP)
+        scan->catalog->step = find_step(&reader);
+    return NULL;
+}
+
+const Format dcp_format = {
+    .name = "dcp",
+    .is_folder = is_folder,
+    .read_folder = read_folder,
+    .write_folder = dcp_write_folder,
+};
