@@ -12,6 +12,8 @@ import driver  # noqa: E402
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
+# The models are tiny, and spinning OpenMP threads would starve the daemon on a small machine.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 SANITIZER_LOGS = pytest.StashKey[Path]()
 
