@@ -13,13 +13,27 @@ Span json_skip_mark(Span text) {
     return has_mark ? (Span){text.start + 3, text.length - 3} : text;
 }
 
+static const char *likely_cause(Span text, const char *at) {
+    if (!text.length)
+        return ": it is empty";
+    if (at < text.start + text.length && (*at == '/' || *at == '#'))
+        return ": JSON has no comments";
+    /* cJSON stops at the bracket, or just after it. */
+    bool has_closed = at < text.start + text.length && (*at == '}' || *at == ']');
+    while (at > text.start && at[-1] && strchr(" \t\r\n}]", at[-1])) {
+        at--;
+        has_closed |= *at == '}' || *at == ']';
+    }
+    return has_closed && at > text.start && at[-1] == ',' ? ": nothing follows the last comma" : "";
+}
+
 Error *json_syntax_error(Span text, const char *at) {
     size_t line = 1, column = 1;
     for (const char *scan = text.start; scan < at; scan++) {
         line += *scan == '\n';
         column = *scan == '\n' ? 1 : column + ((*scan & 0xc0) != 0x80);
     }
-    return error_new("not valid JSON at line %zu, column %zu", line, column);
+    return error_new("not valid JSON at line %zu, column %zu%s", line, column, likely_cause(text, at));
 }
 
 typedef struct {

@@ -55,6 +55,20 @@ def test_a_syntax_error_gives_line_and_column(recipe, refused):
 
 
 @pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        ('{"sources": ["a",\n]}', "last comma"),
+        ('{"sources": ["a"],\n}\n', "last comma"),
+        ('// mine\n{"sources": ["a"]}', "no comments"),
+        ("", "empty"),
+    ],
+)
+def test_common_slips_are_named(recipe, refused, text, says):
+    recipe.write_text(text)
+    refused(recipe, says=says)
+
+
+@pytest.mark.parametrize(
     ("content", "status", "says"),
     [
         ({"sources": SOURCES, "options": {"wieghts": "ramp"}}, 2, 'did you mean "weights"'),
