@@ -1,6 +1,7 @@
 /* Parsing with cJSON, after making the text into something that it reads safely. */
 #include "avgfs/json.h"
 
+#include <errno.h>
 #include <math.h>
 #include <pthread.h>
 #include <string.h>
@@ -119,10 +120,12 @@ Error *json_parse(Arena *arena, Span text, const cJSON **root) {
 
     const char *stop = text.start, *end = text.start + text.length;
     pthread_mutex_lock(&one_at_a_time);
+    errno = 0;
     cJSON *tree = cJSON_ParseWithLengthOpts(text.start, text.length, &stop, false);
+    bool lacked_memory = errno == ENOMEM;
     pthread_mutex_unlock(&one_at_a_time);
     if (!tree)
-        return json_syntax_error(text, stop);
+        return lacked_memory ? error_no_memory() : json_syntax_error(text, stop);
     arena_defer(arena, delete_tree, tree);
     while (stop < end && *stop && strchr(" \t\r\n", *stop))
         stop++;

@@ -33,16 +33,19 @@ static uint64_t hash_json(const cJSON *item) {
     return hash;
 }
 
-static const cJSON *try_json(Arena *arena, Reading *reading, const SideFile *file) {
+/* NULL if it is absent or no JSON object. A failure to read it is another matter, and fails the plan at its end. */
+static const cJSON *try_json(Arena *arena, Planner *planner, const SideFile *file) {
     const cJSON *root = NULL;
-    AUTO(error) Error *error = file ? json_read(arena, file->bytes, reading, &root, NULL) : NULL;
+    AUTO(error) Error *error = file ? json_read(arena, file->bytes, planner->reading, &root, NULL) : NULL;
+    if (error && error_number(error))
+        planner->read_failure = error_prefer(planner->read_failure, error_copy(error));
     return error || !cJSON_IsObject(root) ? NULL : root;
 }
 
 ModelConfig read_model_config(Planner *planner, size_t source, const char *folder) {
     AUTO(arena) Arena *scratch = arena_new();
     const SideFile *file = catalog_side_file(planner->catalogs[source], path_join(scratch, folder, "config.json"));
-    const cJSON *config = try_json(scratch, planner->reading, file), *ties = json_get(config, "tie_word_embeddings");
+    const cJSON *config = try_json(scratch, planner, file), *ties = json_get(config, "tie_word_embeddings");
     ties = ties ? ties : json_get(json_get(config, "text_config"), "tie_word_embeddings");
     /* transformers leaves the key out where it has its default, which is true. */
     return (ModelConfig){.ties_embeddings =
@@ -72,7 +75,7 @@ static Error *digest(Planner *planner, size_t index, const SideFile *file, bool 
         *hash = *known;
         return NULL;
     }
-    const cJSON *root = by_meaning ? try_json(scratch, planner->reading, file) : NULL;
+    const cJSON *root = by_meaning ? try_json(scratch, planner, file) : NULL;
     *hash = root ? hash_vocabulary(root, path_base(file->path)) : 0;
     char block[65536];
     for (uint64_t offset = 0; !root && offset < min_u64(file->bytes->size, GIB); offset += sizeof block) {
@@ -80,7 +83,7 @@ static Error *digest(Planner *planner, size_t index, const SideFile *file, bool 
         TRY(bytes_read(file->bytes, planner->reading, offset, length, block));
         *hash = combine(*hash, hash_bytes(block, length));
     }
-    TRY(reading_verify(planner->reading));
+    TRY(error_prefer(STEAL(planner->read_failure), reading_verify(planner->reading)));
     map_put(source->arena, &source->digests, arena_string(source->arena, key),
             arena_copy(source->arena, hash, sizeof *hash));
     return NULL;
@@ -121,13 +124,13 @@ static void list_differences(Arena *arena, const cJSON *own, const cJSON *other,
 
 static Error *compare_configs(Planner *planner, const SideFile *file) {
     AUTO(arena) Arena *scratch = arena_new();
-    const cJSON *usual = try_json(scratch, planner->reading, file);
+    const cJSON *usual = try_json(scratch, planner, file);
     Strings keys = {0};
     Map listed = {0};
     for (size_t source = 0; usual && source < planner->source_count; source++) {
         AUTO(arena) Arena *parsed = arena_new();
         const SideFile *twin = catalog_side_file(planner->catalogs[source], file->path);
-        const cJSON *config = twin == file ? NULL : try_json(parsed, planner->reading, twin);
+        const cJSON *config = twin == file ? NULL : try_json(parsed, planner, twin);
         if (!config)
             continue;
         list_differences(scratch, usual, config, &keys, &listed);

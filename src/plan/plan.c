@@ -88,6 +88,24 @@ static Error *check_something_is_shown(const Planner *planner) {
     return error_new("%s: holds no weights to average", planner_label(planner, planner->recipe->template));
 }
 
+static Error *make(Planner *planner, const Catalog *assets, bool single_file) {
+    Plan *plan = planner->plan;
+    const Options *options = planner->options;
+    TRY(transform_sources(planner, assets));
+    plan->hide_train_state =
+        options_has(options, OPTION_TRAIN_STATE) ? options->hide_train_state : plan->template->hides_train_state;
+    FOR_EACH (warning, plan->template->warnings)
+        VEC_PUSH(planner->arena, &plan->warnings, *warning);
+    choose_formats(planner, single_file);
+    TRY(pair_sources(planner));
+    TRY(decide_fates(planner));
+    TRY(check_quantisation(planner));
+    TRY(check_companions(planner, assets));
+    if (planner->is_blend)
+        add_warnings(planner);
+    return check_something_is_shown(planner);
+}
+
 Error *plan_make(Arena *arena, Reading *reading, const Recipe *recipe, const Catalog *assets, bool single_file,
                  Plan *plan) {
     AUTO(arena) Arena *scratch = arena_new();
@@ -103,17 +121,6 @@ Error *plan_make(Arena *arena, Reading *reading, const Recipe *recipe, const Cat
                        .source_count = recipe->ingredients.count,
                        .is_blend =
                            recipe->ingredients.count > 1 || first->times > 1 || first->weight != recipe->divisor};
-    TRY(transform_sources(&planner, assets));
-    plan->hide_train_state =
-        options_has(options, OPTION_TRAIN_STATE) ? options->hide_train_state : plan->template->hides_train_state;
-    FOR_EACH (warning, plan->template->warnings)
-        VEC_PUSH(arena, &plan->warnings, *warning);
-    choose_formats(&planner, single_file);
-    TRY(pair_sources(&planner));
-    TRY(decide_fates(&planner));
-    TRY(check_quantisation(&planner));
-    TRY(check_companions(&planner, assets));
-    if (planner.is_blend)
-        add_warnings(&planner);
-    return check_something_is_shown(&planner);
+    Error *error = make(&planner, assets, single_file);
+    return error_prefer(planner.read_failure, error);
 }

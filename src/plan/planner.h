@@ -35,6 +35,7 @@ typedef struct {
     VEC(Slot *) slots;
     Map weights_by_id;
     uint64_t compared_bytes;
+    Error *read_failure; /* of a config that was only being consulted */
 } Planner;
 
 static inline const char *planner_label(const Planner *planner, size_t source) {

@@ -230,7 +230,13 @@ static int compare_labels(const void *a, const void *b) {
     return string_compare_natural(*(const char *const *)a, *(const char *const *)b);
 }
 
-static Strings expand(Finder *finder, const char *pattern) {
+/* A folder that cannot be listed for want of memory or descriptors must not pass for an empty one. */
+static int stops_glob(const char *path, int number) {
+    (void)path;
+    return number != ENOENT && number != ENOTDIR && number != EACCES;
+}
+
+static Error *expand(Finder *finder, const char *pattern, Strings *found) {
     Text full = {.arena = finder->arena};
     size_t prefix = 0;
     for (const char *at = finder->search->working_folder; *pattern != '/' && *at; at++, prefix++)
@@ -239,8 +245,9 @@ static Strings expand(Finder *finder, const char *pattern) {
     prefix += prefix > 1;
     glob_t matches;
     Strings labels = {0};
-    if (glob(full.data, GLOB_NOSORT | GLOB_BRACE, NULL, &matches) != 0)
-        return labels;
+    int result = glob(full.data, GLOB_NOSORT | GLOB_BRACE, stops_glob, &matches);
+    if (result != 0)
+        return result == GLOB_NOMATCH ? NULL : error_system("%s: cannot expand", pattern);
     for (size_t i = 0; i < matches.gl_pathc; i++) {
         char *label = arena_string(finder->arena, matches.gl_pathv[i] + prefix);
         if (string_ends(label, "/") && label[1])
@@ -251,11 +258,13 @@ static Strings expand(Finder *finder, const char *pattern) {
     globfree(&matches);
     if (labels.count)
         qsort(labels.items, labels.count, sizeof(char *), compare_labels);
-    return labels;
+    *found = labels;
+    return NULL;
 }
 
 static Error *add_matches(Finder *finder, const char *pattern) {
-    Strings labels = expand(finder, pattern), checkpoints = {0};
+    Strings labels = {0}, checkpoints = {0};
+    TRY(expand(finder, pattern, &labels));
     if (!labels.count)
         VEC_PUSH(finder->arena, &finder->set->warnings, arena_format(finder->arena, "%s matches nothing", pattern));
     FOR_EACH (label, labels) {

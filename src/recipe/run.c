@@ -6,6 +6,7 @@
 #include "avgfs/names.h"
 
 #include <dirent.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
@@ -40,8 +41,9 @@ static bool is_weight_file(const StoreItem *item) {
 static bool is_checkpoint_folder(const Folder *folder, const char *name) {
     Listing inner;
     AUTO(error) Error *error = format_list_folder(folder->store, folder->arena, name, &inner);
+    /* One that could not be listed may be a checkpoint, and opening it will say what is wrong. */
     if (error)
-        return false;
+        return error_number(error) != EACCES && error_number(error) != ENOENT;
     FOR_EACH (item, inner) {
         if (is_weight_file(item) && name_step(item->name) == NO_STEP)
             return true;
