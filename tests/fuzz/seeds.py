@@ -1,0 +1,150 @@
+"""Usage: seeds.py FOLDER. Writes the seeds of each fuzz target to FOLDER/TARGET, with the real libraries."""
+
+import argparse
+import collections
+import io
+import json
+import pickle
+import sys
+import tarfile
+import tempfile
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+
+import dcp_checkpoints
+import parallel_runs
+import zarr_stores as stores
+from checkpoints import random_state
+from compare import read_tree
+
+SHAPES = {"a.weight": (3, 4), "b": (2,)}
+
+
+def bundle(folder):
+    """A folder as one input; see fuzz_split_folder."""
+    return b"".join(b"\n=FILE=%s\n%s" % (name.encode(), data) for name, data in read_tree(folder).items())
+
+
+def odd_tensors():
+    base = torch.arange(24.0).reshape(2, 3, 4)
+    return {"base": base, "tied": base, "turned": base.permute(2, 0, 1)[1:], "wide": torch.ones(1).expand(3, 2)}
+
+
+def safetensors_seeds(scratch):
+    for dtype in (torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.complex64):
+        yield safetensors.torch.save(random_state(0, dtype, SHAPES), {"format": "pt"})
+    yield safetensors.torch.save({"n": torch.tensor(3), "é/\n": torch.ones(2, dtype=torch.bool), "0": torch.ones(0, 2)})
+
+
+def torch_seeds(scratch):
+    training = {"state_dict": torch.nn.BatchNorm1d(2).state_dict(), "optimizer": {0: [torch.ones(2)]}, "global_step": 5}
+    unusual = {"sparse": torch.eye(2).to_sparse(), "conjugate": torch.ones(2, dtype=torch.complex64).conj()}
+    unusual |= {"short": torch.ones(2, dtype=torch.uint16), "array": np.ones(2)}
+    for value in (torch.ones(2).half(), odd_tensors(), training, unusual, torch.nn.Linear(2, 2)):
+        for is_zip in (True, False):
+            torch.save(value, file := io.BytesIO(), _use_new_zipfile_serialization=is_zip)
+            yield file.getvalue()
+
+
+def pickle_seeds(scratch):
+    cycle = []
+    cycle.append((cycle, {1: cycle}))
+    plain = [None, True, -1, 70000, 2**70, 0.5, "é\n", b"\xff", bytearray(b"x"), {1}, frozenset({2}), (), (1, 2, 3, 4)]
+    objects = [argparse.Namespace(a=1), collections.OrderedDict(b=2), collections.deque([3]), np.float32(1), len]
+    for protocol in range(pickle.HIGHEST_PROTOCOL + 1):
+        yield from (pickle.dumps(value, protocol) for value in (cycle, plain, objects))
+
+
+def zip_seeds(scratch):
+    for method in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        for is_zip64 in (False, True):
+            with zipfile.ZipFile(file := io.BytesIO(), "w", method) as archive:
+                archive.comment = b"comment"
+                for name in ("a", "b/c"):
+                    with archive.open(name, "w", force_zip64=is_zip64) as member:
+                        member.write(b"data" * 9)
+            yield file.getvalue()
+    torch.save(torch.ones(2), file := io.BytesIO())
+    yield file.getvalue()
+
+
+def tar_seeds(scratch):
+    for dialect in (tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT):
+        with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=dialect) as archive:
+            for name, kind in (("./a", tarfile.REGTYPE), ("é/" * 40 + "b", tarfile.REGTYPE), ("c", tarfile.SYMTYPE)):
+                member = tarfile.TarInfo(name)
+                member.type, member.size = kind, 4 * (kind == tarfile.REGTYPE)
+                member.pax_headers = {"size": str(member.size)}
+                archive.addfile(member, io.BytesIO(b"data"))
+            length = file.tell() + 2 * tarfile.BLOCKSIZE
+        yield file.getvalue()[:length]
+
+
+def zarr_seeds(scratch):
+    array, little = stores.random_array(0, (5, 4)), stores.LITTLE
+    inner = stores.sharding((1, 2), [little], index=[little])
+    for codecs in (
+        [stores.transpose((1, 0)), stores.BIG, stores.CRC32C],
+        *([little, codec] for codec in (stores.GZIP, stores.ZSTD, stores.BLOSC)),
+        [stores.sharding((2, 2), [little, stores.ZSTD])],
+        [stores.sharding((2, 2), [inner], "start", [stores.BIG])],
+        [inner],
+    ):
+        yield bundle(stores.write_v3(next(scratch), array, (4, 4), codecs))
+    yield bundle(stores.write_v2(next(scratch), array, (4, 4), order="F", fill_value="NaN", dimension_separator="/"))
+    for compressor in ("zlib", "blosc", "zstd"):
+        yield bundle(stores.write_v2(next(scratch), array.astype(">i2"), (4, 4), compressor={"id": compressor}))
+    for version in (2, 3):
+        yield bundle(stores.write_group(next(scratch), {"a/b": array}, version, attributes={"step": 1}))
+    yield bundle(stores.write_megatron(next(scratch), {"model.weight": array[:4]}, 1))
+
+
+def dcp_seeds(scratch):
+    for compressed in (False, True):
+        for state in ({"w": torch.ones(2, 3).t()}, {"model": {"b": torch.ones(2).bfloat16()}, "step": 5}):
+            yield bundle(dcp_checkpoints.save(state, next(scratch), compressed=compressed))
+
+
+def deepspeed_seeds(scratch):
+    for stage in (2, 3):
+        groups = [random_state(0, shapes=SHAPES)]
+        yield bundle(parallel_runs.save_zero(next(scratch), groups, stage=stage, frozen={"f": torch.ones(3)}))
+    model = parallel_runs.random_model(hidden=4, layers=1, vocabulary=2)
+    yield bundle(parallel_runs.save_pipeline(next(scratch), model, tp=1, state={"torch_rng_state": ...}))
+
+
+def recipe_seeds(scratch):
+    sources = [{"path": f"/run/{n}", "step": n, "weight": n - 0.5, "fingerprint": "24@1.5"} for n in range(2)]
+    options = {"keep": ["a.*"], "dtype": "bf16", "bare": True, "shard-size": "1K", "template": 0}
+    yield json.dumps({"avgfs": 1, "sources": sources, "divisor": 2.5, "options": options}).encode()
+    options = {"weights": [1, 2e-3], "steps": [0, 1], "format": "zarr3", "name": "é"}
+    yield json.dumps({"sources": [{"path": "run"}], "options": options}).encode()
+
+
+def path_seeds(scratch):
+    yield from b"""
+        @last:2@weights:ema:0.9 @steps:0_1@weights:1.5_-2e-1@no-normalize @pick:1@template:0@name:a%20b
+        @min-step:0@max-step:9@every:1@weights:wsm:sqrt @best:1@metric:loss:min @ints:sum@missing:present@weights:ramp
+        @keep:a.*@drop:count@root:a@bare@train-state:hide @format:torch@dtype:fp16@shard-size:1K @format:nemo
+        @format:zarr2 @layout:megatron@tp:2@pp:2@release @shard-size:layer
+    """.split()
+
+
+def main(folder):
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = (Path(temporary, str(number)) for number in range(1000))
+        for name, make in globals().items():
+            if name.endswith("_seeds"):
+                target = folder / name.removesuffix("_seeds")
+                target.mkdir(parents=True, exist_ok=True)
+                for number, seed in enumerate(make(scratch)):
+                    (target / str(number)).write_bytes(seed)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

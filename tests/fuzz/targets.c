@@ -1,0 +1,159 @@
+/* One libFuzzer program for every parser. $FUZZ_TARGET says which. */
+#include "fuzz.h"
+
+#include "avgfs/recipe.h"
+#include "avgfs/tar.h"
+#include "avgfs/torch.h"
+#include "avgfs/zip.h"
+
+#include <stdio.h>
+#include <string.h>
+
+static Scan start_scan(const Input *input, Store *store) {
+    return (Scan){catalog_new(input->arena, "/input"), input->arena, store, input->reading};
+}
+
+/* Safetensors and torch files, told apart by content as in a mount. */
+static Error *fuzz_file(const Input *input) {
+    Scan scan = start_scan(input, store_for_archive(input->arena, "input"));
+    scan.catalog->file_name = "input";
+    TRY(scan_into_part(&scan, "input", input->bytes, catalog_add_part(scan.catalog, NULL, "")));
+    fuzz_serve_formats(input, scan.catalog);
+    return NULL;
+}
+
+/* Zarr, DCP and DeepSpeed. */
+static Error *fuzz_folder(const Input *input) {
+    Store *store;
+    Listing listing;
+    TRY(fuzz_split_folder(input, &store));
+    TRY(format_list_folder(store, input->arena, "", &listing));
+    const Format *format = format_of_folder(store, "", &listing);
+    if (!format)
+        return NULL;
+    Scan scan = start_scan(input, store);
+    TRY(format->read_folder(&scan, "", &listing));
+    if (scan.catalog->parts.count)
+        fuzz_serve_formats(input, scan.catalog);
+    return NULL;
+}
+
+static Error *rewrite_pickle(const Input *input, const Bytes *bytes, Text *out) {
+    const Pickle *root;
+    uint64_t offset = 0;
+    TRY(pickle_read(input->arena, bytes, input->reading, &offset, &root));
+    require(offset <= bytes->size);
+    *out = (Text){.arena = input->arena};
+    return pickle_write(root, NULL, NULL, out);
+}
+
+/* What the writer emits, the reader must accept whole. */
+static Error *fuzz_pickle(const Input *input) {
+    Text written;
+    TRY(rewrite_pickle(input, input->bytes, &written));
+    const Pickle *root;
+    uint64_t offset = 0;
+    const Bytes *bytes = bytes_memory(input->arena, "written", written.data, written.length);
+    AUTO(error) Error *error = pickle_read(input->arena, bytes, input->reading, &offset, &root);
+    if (error)
+        fprintf(stderr, "%s\n", error_message(error));
+    require(!error && offset == written.length);
+    return NULL;
+}
+
+static Error *fuzz_zip(const Input *input) {
+    Store *store;
+    TRY(zip_read_store(input->arena, input->bytes, input->reading, &store));
+    return fuzz_read_store(input, store, "");
+}
+
+/* Few mutations keep a header's checksum, so in every other input it is put right. */
+static const Bytes *with_tar_checksums(const Input *input) {
+    enum { CHECKSUM_AT = 148, CHECKSUM_BYTES = 8, MAGIC_AT = 257 };
+    uint8_t *data = arena_copy(input->arena, input->text.start, input->text.length);
+    for (size_t at = 0; input->text.length % 2 == 0 && at + TAR_BLOCK <= input->text.length; at += TAR_BLOCK) {
+        if (memcmp(data + at + MAGIC_AT, "ustar", 5) != 0)
+            continue;
+        memset(data + at + CHECKSUM_AT, ' ', CHECKSUM_BYTES);
+        unsigned sum = 0;
+        for (size_t i = 0; i < TAR_BLOCK; i++)
+            sum += data[at + i];
+        snprintf((char *)data + at + CHECKSUM_AT, CHECKSUM_BYTES, "%06o", sum);
+    }
+    return bytes_memory(input->arena, "input", data, input->text.length);
+}
+
+static Error *fuzz_tar(const Input *input) {
+    Store *store;
+    TRY(tar_read_store(input->arena, with_tar_checksums(input), input->reading, &store));
+    return fuzz_read_store(input, store, "");
+}
+
+/* Options meet a small model, so that they are used as well as parsed. */
+static void serve_with_options(const Input *input, const Options *options) {
+    static const char header[] = "{\"a.weight\":{\"dtype\":\"F32\",\"shape\":[2,2],\"data_offsets\":[0,16]},"
+                                 "\"count\":{\"dtype\":\"I64\",\"shape\":[],\"data_offsets\":[16,24]}}";
+    Text file = {.arena = input->arena};
+    text_little_endian(&file, strlen(header), 8);
+    text_add(&file, header);
+    text_repeat(&file, 'A', 24);
+    Scan scan = start_scan(input, store_for_archive(input->arena, "input"));
+    scan.catalog->file_name = "input";
+    const Bytes *bytes = bytes_memory(input->arena, "input", file.data, file.length);
+    require(!scan_into_part(&scan, "input", bytes, catalog_add_part(scan.catalog, NULL, "")));
+    fuzz_serve(input, scan.catalog, options);
+}
+
+/* The paths in a recipe are not opened. */
+static Error *fuzz_recipe(const Input *input) {
+    Search search = {0};
+    Options options = {0};
+    const char *text = arena_substring(input->arena, input->text.start, input->text.length);
+    TRY(recipe_file_parse(input->arena, (Span){text, input->text.length}, "/input", &search, &options));
+    serve_with_options(input, &options);
+    return NULL;
+}
+
+static Error *fuzz_view_path(const Input *input) {
+    Options options = {0};
+    const char *name = arena_substring(input->arena, input->text.start, min_u64(input->text.length, NAME_MAX));
+    if (*name != '@')
+        return NULL;
+    TRY(options_from_path(input->arena, name, &options));
+    serve_with_options(input, &options);
+    return NULL;
+}
+
+/* Targets that share a function differ in their seeds. */
+static Error *run_target(void *input) {
+    static const struct {
+        const char *names;
+        Error *(*run)(const Input *input);
+    } targets[] = {{"safetensors torch", fuzz_file},
+                   {"zarr dcp deepspeed", fuzz_folder},
+                   {"pickle", fuzz_pickle},
+                   {"zip", fuzz_zip},
+                   {"tar", fuzz_tar},
+                   {"recipe", fuzz_recipe},
+                   {"path", fuzz_view_path}};
+    const char *name = getenv("FUZZ_TARGET");
+    for (size_t i = 0; name && i < COUNT_OF(targets); i++) {
+        if (string_matches(name, targets[i].names))
+            return targets[i].run(input);
+    }
+    fputs("Set FUZZ_TARGET to one of the targets in tests/fuzz/targets.c.\n", stderr);
+    exit(ERROR_USAGE);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    Input input = {.arena = arena_new(), .text = {(const char *)data, size}};
+    input.bytes = bytes_memory(input.arena, "input", data, size);
+    require(!engine_new(&(Options){.threads = 1}, &input.engine));
+    input.reading = reading_new(engine_cache(input.engine));
+    require(input.reading);
+    error_free(arena_guard(run_target, &input));
+    reading_free(input.reading);
+    engine_free(input.engine);
+    arena_free(input.arena);
+    return 0;
+}
