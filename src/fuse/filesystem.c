@@ -185,16 +185,26 @@ static Error *send_segments(void *request, const struct iovec *segments, int cou
     return NULL;
 }
 
+static Error *send_snapshot(fuse_req_t request, const Handle *handle, uint64_t offset, size_t size) {
+    offset = min_u64(offset, handle->snapshot_length);
+    size = min_u64(size, handle->snapshot_length - offset);
+    char *copy = malloc(size + 1);
+    if (!copy)
+        return error_no_memory();
+    if (size)
+        memcpy(copy, handle->snapshot + offset, size);
+    fuse_reply_buf(request, copy, size);
+    free(copy);
+    return NULL;
+}
+
+/* RELEASE may overtake this call as soon as the kernel has the reply, so the reply borrows nothing from the handle. */
 static void on_read(fuse_req_t request, fuse_ino_t inode, size_t size, off_t offset, struct fuse_file_info *file) {
     const Handle *handle = handle_of(file);
-    /* Once the reply is out, RELEASE may overtake the rest of this call. */
     AUTO(view) View *view = view_retain(handle->view);
-    if (!handle->is_live)
-        reply_if_failed(request, view_read(view, node_of(inode), (uint64_t)offset, size, send_segments, request), EIO);
-    else if ((uint64_t)offset < handle->snapshot_length)
-        fuse_reply_buf(request, handle->snapshot + offset, min_u64(size, handle->snapshot_length - (size_t)offset));
-    else
-        fuse_reply_buf(request, NULL, 0);
+    Error *error = handle->is_live ? send_snapshot(request, handle, (uint64_t)offset, size)
+                                   : view_read(view, node_of(inode), (uint64_t)offset, size, send_segments, request);
+    reply_if_failed(request, error, EIO);
 }
 
 /* The entry at a position of a listing that starts with "." and "..". The name is empty past the last. */
