@@ -84,7 +84,7 @@ def test_signals_reach_the_command_while_the_mount_stays(files, name, send):
 
 
 def test_the_terminals_interrupt_arrives_once(files):
-    script = "trap 'echo caught' INT; echo ready; sleep 5 & wait; kill $!; sleep 0.2; cat {} >/dev/null"
+    script = "trap 'echo caught; x=1' INT; echo ready; until [ $x ]; do :; done; sleep 0.2; cat {} >/dev/null"
     ours, theirs = pty.openpty()
     command = ["setsid", "--ctty", "env", "--default-signal", AVGFS, "exec", "-q", *files, "--", "sh", "-c", script]
     with subprocess.Popen(command, stdin=theirs, stdout=subprocess.PIPE, text=True) as process:

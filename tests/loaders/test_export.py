@@ -258,3 +258,18 @@ def test_a_purged_share_is_noticed(large, out):
     staged.unlink()
     assert "start again" in run("export", "--part", "1/2", *large[0], out / "avg", status=1).stderr
     assert not (out / "avg").exists()
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("parts", [[[]], [["--part=1/2"], ["--part=0/2"]]])
+def test_a_filesystem_without_locks_or_swaps(folders, tmp_path, out, parts):
+    shim = tmp_path / "network.so"
+    code = (
+        "#include <errno.h>\nint flock() { errno = ENOLCK; return -1; } int renameat2() { errno = EINVAL; return -1; }"
+    )
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", shim], input=code, text=True, check=True)
+    run("export", "--last", 1, *folders, out / "avg")
+    for part in parts:
+        run("export", "--force", *part, *folders, out / "avg", wrapper=["env", f"LD_PRELOAD={shim}"])
+    assert names(out) == ["avg", "avg.recipe.json"]
+    assert_same(load(out / "avg"), average_states(STATES))

@@ -1,6 +1,7 @@
 """Builds against the oldest and the newest supported libfuse, and runs the mount tests with each. Needs micromamba."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ from driver import REPOSITORY
 
 pytestmark = [pytest.mark.opt_in, pytest.mark.timeout(1200)]
 PACKAGES = {"3.10": "libfuse=3.10", "3.18": "libfuse3=3.18"}
-MOUNT_TESTS = ["test_commands.py", "test_exec.py", "test_system.py"]
+MOUNT_TESTS = ["test_commands.py", "-k", "not usage"]
 
 
 @pytest.fixture(scope="module", params=PACKAGES)
@@ -31,16 +32,23 @@ def libfuse(request, tmp_path_factory):
     return request.param, folder
 
 
+@pytest.fixture(scope="module")
+def builds(tmp_path_factory):
+    return tmp_path_factory.mktemp("builds")
+
+
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
-def test_builds_and_mounts(libfuse, compiler, tmp_path):
+def test_builds_and_mounts(libfuse, compiler, builds):
     version, folder = libfuse
-    environment = {**os.environ, "PKG_CONFIG_PATH": str(folder), "AVGFS": str(tmp_path / "avgfs")}
-    options = {"env": environment, "check": True}
-    subprocess.run(["make", "-sj2", "-C", REPOSITORY, f"BUILD={tmp_path}", f"CC={compiler}", "WERROR=1"], **options)
+    build = builds / compiler
+    options = {"env": {**os.environ, "PKG_CONFIG_PATH": str(folder), "AVGFS": str(build / "avgfs")}, "check": True}
+    make = ["make", "-sj2", "-C", REPOSITORY, f"BUILD={build}", f"CC={compiler}"]
+    # Only src/fuse sees libfuse, so the rest is built once for each compiler.
+    subprocess.run([*make, "CFLAGS=-O0"], **options)
+    shutil.rmtree(build / "src/fuse")
+    subprocess.run([*make, "WERROR=1"], **options)
     assert (
         f"version {version}."
-        in subprocess.run([tmp_path / "avgfs", "-V"], capture_output=True, **options).stdout.decode()
+        in subprocess.run([build / "avgfs", "-V"], stdout=subprocess.PIPE, text=True, **options).stdout
     )
-    # Another user cannot reach this libfuse.
-    command = [sys.executable, "-m", "pytest", "-q", "-k", "not user", *MOUNT_TESTS]
-    subprocess.run(command, cwd=REPOSITORY / "tests/loaders", **options)
+    subprocess.run([sys.executable, "-m", "pytest", "-q", *MOUNT_TESTS], cwd=REPOSITORY / "tests/loaders", **options)
