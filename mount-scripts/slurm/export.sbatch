@@ -1,0 +1,19 @@
+#!/bin/bash
+# Usage: sbatch --ntasks=N export.sbatch [OPTION]... RECIPE DEST
+# Each task writes its share of DEST, which must be on a shared filesystem. Needs no FUSE.
+# After a failure, submit it again with the same N: finished shares are not written twice.
+#SBATCH --job-name=avgfs-export
+set -euo pipefail
+
+: "${2:?usage: export.sbatch [OPTION]... RECIPE DEST}"
+# One failed task must not end the others, whose work is kept.
+# shellcheck disable=SC2016
+srun --label --kill-on-bad-exit=0 --wait=0 ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} \
+    sh -c 'exec "$0" export --quiet --part "$SLURM_PROCID/$SLURM_STEP_NUM_TASKS" "$@"' "${AVGFS:-avgfs}" "$@"
+
+destination=${*: -1}
+if [ ! -e "$destination" ]; then
+    echo "export.sbatch: the shares did not join; did every task see the same sources and the same folder?" >&2
+    exit 1
+fi
+echo "Wrote $destination"
