@@ -77,7 +77,7 @@ Error *transform_apply(Arena *arena, Reading *reading, const Options *options, c
             continue;
         Conversion conversion = {arena, reading, options, assets, source, .result = NULL};
         TRY(check_options(options, layout));
-        TRY_IN(convert(layout, &conversion), "cannot show %s with --layout %s", source->path, layout->name);
+        TRY_IN(convert(layout, &conversion), "--layout %s", layout->name);
         *result = conversion.result;
         *uses_config = layout->makes_config;
         return NULL;

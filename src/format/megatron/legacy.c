@@ -88,9 +88,6 @@ static Error *read_rank(Scan *scan, const char *rank_folder) {
     TRY(scan_weight_file(scan, weights, &part));
     if (part->format != &torch_format)
         return error_new("%s: %s is not a PyTorch file", scan->catalog->path, weights);
-    /* Older releases keep each generator's state as a tensor at the top. */
-    FOR_EACH (entry, part->entries)
-        entry->is_train_state |= !entry->top && key_is_train_state(entry->name);
 
     Listing listing = {0};
     TRY(store_list(scan->store, scan->arena, rank_folder, &listing));
