@@ -294,6 +294,14 @@ def test_other_objects_are_carried_over(mount, tmp_path, protocol):
     assert (loaded["io"].read(), loaded["new"].size, loaded["setter"].total) == (b"\x80x", 4, 9)
 
 
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_a_numpy_array_among_the_weights_is_copied_with_a_warning(mount, tmp_path, protocol):
+    states = [{"w": torch.tensor(value), "scales": np.full(2, value)} for value in (1.0, 3.0)]
+    view = mount(*save_all(tmp_path, states, pickle_protocol=protocol))
+    assert_same(load_any(view), {"w": torch.tensor(2.0), "scales": np.full(2, 3.0)})
+    assert 'NumPy arrays, such as "scales"' in view.stderr
+
+
 def test_a_class_that_is_not_installed(mount, tmp_path, monkeypatch):
     module = types.ModuleType("absent_library")
     module.Settings = type("Settings", (), {"__module__": module.__name__})

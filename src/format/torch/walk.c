@@ -179,6 +179,32 @@ static Error *visit(Walk *walk, const Pickle *node, Naming naming, Place **place
     return NULL;
 }
 
+static bool is_numpy_floats(const Pickle *node) {
+    const Pickle *dtype = NULL;
+    if (pickle_is_object(node, NULL, "_reconstruct"))
+        dtype = pickle_at(pickle_part(node, PART_STATE), 2);
+    else if (pickle_is_object(node, NULL, "_frombuffer"))
+        dtype = pickle_at(pickle_part(node, PART_ARGUMENTS), 1);
+    const char *code = pickle_string(pickle_at(pickle_part(dtype, PART_ARGUMENTS), 0));
+    return code && code[0] == 'f';
+}
+
+/* The key of a float array that shares a dict with a tensor, and so may well be a weight; or NULL. */
+static const char *find_numpy_weight(const Place *place) {
+    bool has_tensor = false;
+    for (const Place *child = place->child; child; child = child->next) {
+        const char *key = find_numpy_weight(child);
+        if (key)
+            return key;
+        has_tensor |= !child->child;
+    }
+    const Pickle *dict = has_tensor && place->node->kind == PICKLE_DICT ? place->node : NULL;
+    for (size_t i = 0; i < pickle_dict_length(dict); i++)
+        if (is_numpy_floats(pickle_value_at(dict, i)))
+            return pickle_string(pickle_key_at(dict, i));
+    return NULL;
+}
+
 static Error *add_entries(Walk *walk, Catalog *catalog, Part *part, WeightFile *weights) {
     Map names = {0};
     for (size_t i = 0; i < walk->found.count; i++) {
@@ -207,5 +233,9 @@ Error *torch_list_tensors(Catalog *catalog, Part *part, WeightFile *weights, Tor
     if (may_hold_tensors(file->root))
         TRY(visit(&walk, file->root, NAMING_PLAIN, &root));
     file->places = root;
+    const char *array = root ? find_numpy_weight(root) : NULL;
+    if (array)
+        VEC_PUSH(catalog->arena, &catalog->warnings,
+                 arena_format(catalog->arena, "NumPy arrays, such as \"%s\", are not averaged", array));
     return add_entries(&walk, catalog, part, weights);
 }
