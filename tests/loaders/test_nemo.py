@@ -177,7 +177,7 @@ def test_nemo_restores_the_average(mount, tmp_path):
     if not python:
         python = tmp_path / "venv/bin/python"
         subprocess.run([sys.executable, "-m", "venv", "--system-site-packages", tmp_path / "venv"], check=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", "nemo_toolkit[core]==3.0.0"], check=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", "nemo_toolkit[asr]==3.0.0"], check=True)
 
     def run_nemo(*arguments):
         command = [python, "-c", "import nemo_model; nemo_model.main()", *arguments]
