@@ -2,6 +2,7 @@
  * handle that stayed open could not be shared by threads. */
 #include "zip_records.h"
 
+#include <errno.h>
 #include <zip.h>
 
 typedef struct {
@@ -119,7 +120,11 @@ static Error *inflate_member(void *context, Reading *reading, uint8_t *out, size
                      .size = head.length + member.packed_size + tail.length,
                      .reading = reading};
     zip_error_init(&source.zip_error);
+    errno = 0;
     Error *error = read_archive(&source, inflated, out, size);
+    /* Discovery skips a damaged checkpoint, so a lack of memory must not pass for damage. */
+    if (error && errno == ENOMEM && !source.failure)
+        source.failure = error_no_memory();
     zip_error_fini(&source.zip_error);
     if (source.failure) {
         error_free(error);

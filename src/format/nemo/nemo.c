@@ -34,7 +34,8 @@ static bool recognise(Scan *scan, const Bytes *bytes, const uint8_t *head) {
     AUTO(arena) Arena *scratch = arena_new();
     Store *store;
     AUTO(error) Error *error = tar_read_store(scratch, bytes, scan->reading, &store);
-    return !error && store_has_file(store, CONFIG_FILE);
+    /* If the system failed, unpacking will say so. */
+    return error ? error_number(error) != 0 : store_has_file(store, CONFIG_FILE);
 }
 
 static Error *refuse_gzip(Arena *arena, const char *path) {

@@ -42,7 +42,8 @@ bool torch_recognise(Scan *scan, const Bytes *bytes, const uint8_t *head) {
         return true;
     ZipArchive archive;
     AUTO(error) Error *error = zip_read_directory(scratch, bytes, scan->reading, &archive);
-    return !error && find_record(&archive, "data.pkl");
+    /* If the system failed, opening the file will say so. */
+    return error ? error_number(error) != 0 : find_record(&archive, "data.pkl") != NULL;
 }
 
 typedef struct {
