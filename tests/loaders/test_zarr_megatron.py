@@ -4,6 +4,7 @@ import errno
 import os
 import subprocess
 import sys
+import tarfile
 
 import numpy as np
 import pytest
@@ -69,6 +70,18 @@ def test_a_nemo_2_folder_keeps_its_context(tmp_path, mount):
     assert_same(read_model(view / "weights"), average_states(models))
     assert list_tree(view) == list_tree(paths[-1])
     assert read_tree(view / "context") == read_tree(paths[-1] / "context")
+
+
+def test_a_nemo_archive_with_zarr_weights(tmp_path, mount):
+    models, paths = write_run(tmp_path / "loose", "model_weights")
+    for path in paths:
+        (path / "model_config.yaml").write_text("name: gpt\n")
+        with tarfile.open(tmp_path / f"{path.name}.nemo", "w") as archive:
+            archive.add(path, ".")
+    with tarfile.open(mount(*tmp_path.glob("*.nemo")) / "averaged.nemo") as archive:
+        archive.extractall(tmp_path / "out", filter="data")
+    assert_same(read_model(tmp_path / "out/model_weights"), average_states(models))
+    assert list_tree(tmp_path / "out") == list_tree(paths[-1])
 
 
 def test_extra_state_arrays_are_not_averaged(tmp_path, mount):
