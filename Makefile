@@ -19,8 +19,9 @@ CORE := $(BUILD)/libavgfs.a
 .PHONY: all clean
 all: $(BUILD)/avgfs
 
-$(BUILD)/avgfs: $(SOURCES:%.c=$(BUILD)/%.o)
-	$(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ $(FUSE_LIBS) $(CORE_LIBS)
+$(BUILD)/avgfs: $(PROGRAM_SOURCES:%.c=$(BUILD)/%.o) $(CORE)
+	@echo "  LINK $@"
+	@$(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ $(FUSE_LIBS) $(CORE_LIBS)
 
 # Appending keeps objects of one name from different folders.
 $(CORE): $(CORE_SOURCES:%.c=$(BUILD)/%.o)

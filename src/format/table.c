@@ -1,22 +1,19 @@
-#include "avgfs/format.h"
 
-extern const Format safetensors_format;
-extern const Format torch_format __attribute__((weak)), nemo_format __attribute__((weak)),
-    zarr_zip_format __attribute__((weak)), zarr2_format __attribute__((weak)), zarr3_format __attribute__((weak)),
-    dcp_format __attribute__((weak)), deepspeed_format __attribute__((weak)), zero_format __attribute__((weak)),
-    megatron_format __attribute__((weak));
+#include "avgfs/deepspeed.h"
+#include "avgfs/format.h"
+#include "avgfs/megatron.h"
+#include "avgfs/safetensors.h"
+#include "avgfs/torch.h"
+#include "avgfs/zarr.h"
+#include "dcp/dcp.h"
 
 static const Format *const formats[] = {
-    &safetensors_format, &zarr_zip_format, &torch_format,     &nemo_format, &zarr2_format,
-    &zarr3_format,       &dcp_format,      &deepspeed_format, &zero_format, &megatron_format,
+    &safetensors_format, &zarr_zip_format, &torch_format,     &nemo_format,     &zarr2_format,
+    &zarr3_format,       &dcp_format,      &deepspeed_format, &megatron_format,
 };
 
 const Format *format_at(size_t index) {
-    for (size_t i = 0; i < COUNT_OF(formats); i++) {
-        if (formats[i] && index-- == 0)
-            return formats[i];
-    }
-    return NULL;
+    return index < COUNT_OF(formats) ? formats[index] : NULL;
 }
 
 const Format *format_named(const char *name) {
@@ -26,11 +23,9 @@ const Format *format_named(const char *name) {
     return format;
 }
 
-bool zarr_is_array(Store *store, const char *folder) __attribute__((weak));
-
 Error *format_list_folder(Store *store, Arena *arena, const char *folder, Listing *listing) {
     *listing = (Listing){0};
-    return zarr_is_array && zarr_is_array(store, folder) ? NULL : store_list(store, arena, folder, listing);
+    return zarr_is_array(store, folder) ? NULL : store_list(store, arena, folder, listing);
 }
 
 const Format *format_of_folder(Store *store, const char *folder, const Listing *listing) {

@@ -163,6 +163,11 @@ const char *run_reason_to_skip(Arena *arena, const char *path) {
     return NULL;
 }
 
+static bool has_inside(const char *folder, const char *name) {
+    char path[PATH_MAX];
+    return snprintf(path, sizeof path, "%s/%s", folder, name) < (int)sizeof path && exists(path);
+}
+
 static void sign(const char *path, unsigned depth, Signature *signature) {
     struct stat status;
     if (stat(path, &status) != 0)
@@ -176,8 +181,8 @@ static void sign(const char *path, unsigned depth, Signature *signature) {
         return;
     /* A folder of chunks may hold millions; its own time tells when one is added. */
     char inner[PATH_MAX];
-    snprintf(inner, sizeof inner, "%s/.zarray", path);
-    DIR *stream = exists(inner) ? NULL : opendir(path);
+    bool holds_chunks = has_inside(path, ".zarray") || (string_ends(path, "/c") && has_inside(path, "../zarr.json"));
+    DIR *stream = holds_chunks ? NULL : opendir(path);
     if (!stream)
         return;
     for (const struct dirent *item; (item = readdir(stream));) {

@@ -35,8 +35,8 @@ MUST_USE Error *engine_leave_lane(Engine *engine, Reading *lane, Error *error);
 void engine_add_stats(Engine *engine, Text *text);
 void engine_add_log(Engine *engine, Text *text);
 
-/* Computes a range's blocks into the cache, or only starts source I/O for it. Returns how far that reached. */
-uint64_t view_compute_ahead(View *view, Node node, uint64_t offset, uint64_t length);
+/* Computes a range's blocks into the cache, or only starts source I/O for it.  */
+void view_compute_ahead(View *view, Node node, uint64_t offset, uint64_t length);
 void view_advise(View *view, Node node, uint64_t offset, uint64_t length);
 
 MUST_USE Error *prefetcher_start(Engine *engine);

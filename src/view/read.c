@@ -143,7 +143,7 @@ Error *view_read(View *view, Node node, uint64_t offset, size_t length, Deliver 
     return deliver(context, reply.segments, reply.count);
 }
 
-uint64_t view_compute_ahead(View *view, Node node, uint64_t offset, uint64_t length) {
+void view_compute_ahead(View *view, Node node, uint64_t offset, uint64_t length) {
     FILE_ARENA(arena);
     const VFile *file = tree_file(view->tree, node, arena);
     Cache *cache = view->setting.engine->cache;
@@ -156,12 +156,12 @@ uint64_t view_compute_ahead(View *view, Node node, uint64_t offset, uint64_t len
         Block block = block_at(view, node, extent, offset - extent->start);
         CacheEntry *entry = NULL;
         /* A failure is for the reader to meet and report. */
-        AUTO(error) Error *error = cache_holds(cache, block_key(&block)) ? NULL : fill_block(&block, &entry);
+        if (!cache_holds(cache, block_key(&block)))
+            error_free(fill_block(&block, &entry));
         if (entry)
             cache_release(cache, entry, 0);
         offset = extent->start + block.offset + block.size;
     }
-    return offset;
 }
 
 void view_advise(View *view, Node node, uint64_t offset, uint64_t length) {

@@ -1,7 +1,8 @@
 /*  | u64 N | N bytes: {"name": {"dtype", "shape", "data_offsets": [begin, end]}, "__metadata__": {...}} | data |
  *
  * Offsets count from the start of the data, which the tensors must cover with no hole or overlap. */
-#include "avgfs/format.h"
+#include "avgfs/safetensors.h"
+
 #include "avgfs/json.h"
 #include "avgfs/map.h"
 

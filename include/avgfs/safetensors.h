@@ -1,0 +1,6 @@
+/* The safetensors file format. */
+#pragma once
+
+#include "avgfs/format.h"
+
+extern const Format safetensors_format;
