@@ -86,6 +86,8 @@ AVX2 static bool plan_make(const KernelJob *job, Plan *plan) {
         return false;
     size_t depth = min_u64(job->term_count, GROUP_TERMS) + divide_up(job->term_count, GROUP_TERMS);
     plan->tolerance = _mm256_set1_ps((float)((double)(depth + 2) * 0x1p-24 * gain));
+    plan->spread = _mm256_setzero_si256();
+    plan->divisor = _mm256_set1_ps(1);
     plan->is_whole = plan_whole_weights(job, total, plan);
     for (size_t term = 0; !plan->is_whole && term < job->term_count; term++) {
         double weight = job->weights[term] / job->divisor;

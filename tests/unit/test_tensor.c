@@ -227,6 +227,7 @@ static const Tensor *scatter_in_grid(World *world, Plain plain, const uint64_t *
     *grid = (TestGrid){{grid->cell_shape, visit_cell, is_decoded}, world->rank, .owner = cache_new_owner(world->cache)};
     for (unsigned axis = 0; axis < world->rank; axis++) {
         grid->cell_shape[axis] = cell_shape ? cell_shape[axis] : 2 + random_below(&world->random, world->shape[axis]);
+        ck_assert_uint_gt(grid->cell_shape[axis], 0);
         grid->counts[axis] = divide_up(world->shape[axis], grid->cell_shape[axis]);
     }
     grid->pieces = NEW_ARRAY(world->arena, Piece, volume(world, grid->counts));
