@@ -207,7 +207,12 @@ def allocations(failing_library, tmp_path):
     return Allocations(failing_library, tmp_path / "plan")
 
 
-@pytest.fixture(params=[pytest.param(12, id="some"), pytest.param(FOREVER, id="all", marks=pytest.mark.opt_in)])
+@pytest.fixture(
+    params=[
+        pytest.param(12, id="some"),
+        pytest.param(FOREVER, id="all", marks=[pytest.mark.opt_in, pytest.mark.timeout(0)]),
+    ]
+)
 def choose(request):
     """choose(total) gives the allocations to fail."""
     return lambda total: range(0, total, max(1, total // request.param))
