@@ -47,7 +47,7 @@ DEB_FOLDER ?= $(BUILD)
 
 deb: $(BUILD)/avgfs
 	@rm -rf "$(DEB_FOLDER)/deb"
-	@$(MAKE) --no-print-directory install PREFIX=/usr DESTDIR="$(DEB_FOLDER)/deb/debian/avgfs"
+	@$(MAKE) --no-print-directory --old-file=$< install PREFIX=/usr DESTDIR="$(DEB_FOLDER)/deb/debian/avgfs"
 	@.packaging/make-deb "$(DEB_FOLDER)/deb" $(VERSION)
 
 deps: $(if $(filter deb,$(MAKECMDGOALS)),deb-deps)

@@ -190,6 +190,18 @@ def test_glob(run, tmp_path, way):
     assert_same(dict(torch.load(tmp_path / "avg.model")), STATES[2])
 
 
+def test_glob_averages_nested_state_dicts_and_modules(run, tmp_path):
+    layers = [torch.nn.Linear(2, 3) for _ in range(2)]
+    for number, layer in enumerate(layers):
+        torch.save({"state_dict": STATES[number] | {"model_ema.w": torch.ones(1)}}, tmp_path / f"nested{number}.ckpt")
+        torch.save({"layer": layer}, tmp_path / f"module{number}.pt")
+    run("avgfs-glob --input nested")
+    assert_same(torch.load(tmp_path / "avgmodel.pt"), {"state_dict": average_states(STATES[:2])})
+    run("avgfs-glob --input module")
+    shown = torch.load(tmp_path / "avgmodel.pt", weights_only=False)["layer"]
+    assert_same(dict(shown.state_dict()), average_states([layer.state_dict() for layer in layers]))
+
+
 @both_ways
 def test_glob_loses_no_file(run, tmp_path, way):
     assert "no file" in run("avgfs-glob --input m", *way, status=1).stderr

@@ -35,6 +35,15 @@ def make(*words, folder=driver.REPOSITORY):
     return run("make", "-C", folder, f"BUILD={driver.AVGFS.parent}", f"--old-file={driver.AVGFS}", *words)
 
 
+def clone_into(folder):
+    """Clones a new repository of the working tree, so that changes count before they are committed."""
+    run("git", "init", "-q", "--bare", folder / "origin")
+    git = ("git", f"--git-dir={folder}/origin", f"--work-tree={driver.REPOSITORY}")
+    run(*git, "add", "--all", cwd=driver.REPOSITORY)
+    run(*git, "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-qm", "Test")
+    run("git", "clone", "-q", f"file://{folder}/origin", folder / "clone")
+
+
 def files_below(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir())
 
@@ -69,7 +78,7 @@ def package(tmp_path_factory):
 
 
 def test_a_clone_installs_works_and_uninstalls(tmp_path):
-    run("git", "-c", "safe.directory=*", "clone", "-q", f"file://{driver.REPOSITORY}", tmp_path / "clone")
+    clone_into(tmp_path)
     places = (f"DESTDIR={tmp_path}/stage d", "PREFIX=/opt/tools")
     prefix = tmp_path / "stage d/opt/tools"
     (prefix / "bin").mkdir(parents=True)
@@ -85,7 +94,7 @@ def test_a_clone_installs_works_and_uninstalls(tmp_path):
 @pytest.mark.opt_in
 @pytest.mark.timeout(1200)
 def test_the_release_archive_of_a_clone_builds(tmp_path):
-    run("git", "clone", "-q", f"file://{driver.REPOSITORY}", tmp_path / "clone")
+    clone_into(tmp_path)
     run("make", "-C", tmp_path / "clone", "dist")
     run("tar", "-xf", *tmp_path.glob("clone/build/avgfs-*.tar.gz"), cwd=tmp_path)
     (source,) = tmp_path.glob("avgfs-*")

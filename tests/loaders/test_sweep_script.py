@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 
 import pytest
@@ -94,6 +95,13 @@ def test_the_default_windows_are_plain_means_of_all_sources(sweep, mount, tmp_pa
 def test_finding_the_score(sweep, view, script, options, score):
     result = sweep("--min", *options, view, "@last:1", "--", "sh", "-c", script, status=int(score is None))
     assert ranking(result.stdout) == [("@last:1", score)]
+
+
+def test_a_process_left_behind_is_not_waited_for(sweep, view):
+    result = sweep("--min", view, "@last:1", "--", "sh", "-c", "sleep 100 & echo $!")
+    pid = int(ranking(result.stdout)[0][1])
+    assert not driver.has_exited(pid)
+    os.kill(pid, signal.SIGTERM)
 
 
 def test_failures_are_explained_and_the_sweep_goes_on(sweep, view, tmp_path):
