@@ -142,6 +142,7 @@ def test_differing_lora_scaling_is_refused(tmp_path, refused):
 @pytest.mark.timeout(900)
 def test_a_fine_tuned_distilgpt2(tmp_path, mount):
     tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    tokenizer.pad_token = tokenizer.eos_token
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     texts = [f"Checkpoint {n} of the run was averaged with the ones before it." for n in range(8)]
     tokens = tokenizer(texts, return_tensors="pt").input_ids
