@@ -88,7 +88,9 @@ def delete(path, other):
 
 @each_format
 @pytest.mark.parametrize("size", STATES)
-@pytest.mark.parametrize("fault", [truncate, overwrite, replace, delete])
+@pytest.mark.parametrize(
+    "fault", [truncate, *(pytest.param(fault, marks=pytest.mark.unsanitized) for fault in (overwrite, replace, delete))]
+)
 def test_a_source_is_damaged_during_reads(runs, tmp_path, mount, name, size, fault):
     run = shutil.copytree(runs(name, size), tmp_path / "run")
     victim, other = weight_file(run, 2), weight_file(run, 1).read_bytes()
@@ -295,6 +297,7 @@ def test_an_export_to_a_full_disk(runs):
 
 
 @each_format
+@pytest.mark.unsanitized
 def test_the_daemon_is_terminated_and_another_killed(runs, mount, name):
     run = runs(name, "large")
     view = mount(*TINY_CACHE, run)

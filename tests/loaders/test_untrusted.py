@@ -54,6 +54,7 @@ def test_each_name_is_one_plain_file_name(files, mount):
     assert not any(CONTROL.search((folder / name).read_bytes().decode()) for name in names if name.endswith(".txt"))
 
 
+@pytest.mark.unsanitized
 @pytest.mark.parametrize("version", [2, 3])
 def test_no_name_leads_a_zarr_export_astray(tmp_path, version):
     exported = 0
@@ -100,6 +101,7 @@ def strangers_read(system, path):
 
 
 @needs_root
+@pytest.mark.unsanitized
 def test_one_private_file_closes_the_views_that_use_it(system):
     for name in FORMATS:
         run = shared_run(system, name)
