@@ -2,11 +2,13 @@
 #include "avgfs/channel.h"
 
 #include <errno.h>
+#include <linux/fuse.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <unistd.h>
 
-enum { MAX_WORKERS = 256, BACKGROUND_REQUESTS = 64 };
+enum { MAX_WORKERS = 256, BACKGROUND_REQUESTS = 64, OPCODE_STATX = 52 };
 
 typedef struct {
     struct fuse_session *fuse;
@@ -41,6 +43,16 @@ static int receive(struct fuse_session *fuse, struct fuse_buf *request) {
     return result;
 }
 
+/* Some builds of libfuse 3.18 never answer STATX, which hangs every safetensors loader. Refused once, the kernel asks
+ * for plain attributes instead. */
+static bool refuse_statx(struct fuse_session *fuse, const struct fuse_buf *request) {
+    const struct fuse_in_header *header = request->mem;
+    if (request->flags & FUSE_BUF_IS_FD || !header || header->opcode != OPCODE_STATX)
+        return false;
+    struct fuse_out_header reply = {.len = sizeof reply, .error = -ENOSYS, .unique = header->unique};
+    return write(fuse_session_fd(fuse), &reply, sizeof reply) == sizeof reply;
+}
+
 static void *run_worker(void *workers);
 
 static void add_worker(Workers *workers) {
@@ -60,7 +72,8 @@ static int serve_requests(Workers *workers, struct fuse_buf *request) {
             return -result;
         if (was_last)
             add_worker(workers);
-        fuse_session_process_buf(workers->fuse, request);
+        if (!refuse_statx(workers->fuse, request))
+            fuse_session_process_buf(workers->fuse, request);
     }
 }
 

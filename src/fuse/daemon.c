@@ -120,11 +120,18 @@ static void block_signals(Daemon *daemon) {
     signal(SIGPIPE, SIG_IGN);
 }
 
-static Error *serve_mounted(Arena *arena, Daemon *daemon, void (*on_ready)(void *), void *context) {
+static Error *prepare(void *context) {
+    Daemon *daemon = context;
+    AUTO(arena) Arena *arena = arena_new();
     Mount mount;
     TRY(mount_find(arena, daemon->point, &mount));
     daemon->device = mount.device;
-    TRY(session_start(daemon->session));
+    return session_start(daemon->session);
+}
+
+static Error *serve_mounted(Daemon *daemon, void (*on_ready)(void *), void *context) {
+    /* Running out of memory here must lead to unmounting, not to a dead mount. */
+    TRY(arena_guard(prepare, daemon));
     pthread_t watcher;
     if ((errno = pthread_create(&watcher, NULL, watch_signals, daemon)))
         return error_system("cannot start a thread");
@@ -152,7 +159,7 @@ static Error *serve(Daemon *daemon, void (*on_ready)(void *), void *context) {
     if (fuse_session_mount(daemon->fuse, daemon->point)) {
         error = explain_mount_failure(daemon);
     } else {
-        error = serve_mounted(arena, daemon, on_ready, context);
+        error = serve_mounted(daemon, on_ready, context);
         fuse_session_unmount(daemon->fuse);
     }
     filesystem_close_handles(&daemon->filesystem);
