@@ -114,7 +114,7 @@ static Shards shard_as_template(Arena *arena, const WriteJob *job) {
     Map shard_of_file = {0};
     FOR_EACH (file, job->part->files)
         map_put(arena, &shard_of_file, (*file)->name, add_shard(arena, &shards, (*file)->name, *file));
-    for (size_t i = 0; i < job->output_count; i++) {
+    for (size_t i = 0; shards.count && i < job->output_count; i++) {
         Output *output = job->outputs[i];
         bool has_file = !output->is_added && output->entry->file;
         Shard *shard = has_file ? map_get(&shard_of_file, output->entry->file->name) : shards.items[shards.count - 1];

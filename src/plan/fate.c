@@ -36,12 +36,18 @@ Error *hint_keep(Planner *planner, const Slot *slot, Error *error) {
     return error_hint(error, "To take it from the template instead: --keep %s", pattern_for(planner, slot));
 }
 
+/* The source whose entry gives the tensor its name and dtype: the template, unless that lacks it. */
+static size_t owner_of(const Planner *planner, const Slot *slot) {
+    size_t source = slot->is_added ? 0 : planner->recipe->template;
+    while (slot->entries[source] != slot->exposed.entry)
+        source++;
+    return source;
+}
+
 static Error *refuse_pair(Planner *planner, const Slot *slot, const char *why, size_t source, const char *its,
                           const char *usual) {
-    size_t reference = planner->recipe->template;
-    while (slot->entries[reference] != slot->exposed.entry)
-        reference = (reference + 1) % planner->source_count;
-    const char *first = planner_label(planner, source), *second = planner_label(planner, reference);
+
+    const char *first = planner_label(planner, source), *second = planner_label(planner, owner_of(planner, slot));
     int width = (int)min_u64(max_u64(strlen(first), strlen(second)), 200);
     return error_hint(refuse_tensor(slot, why), "  %-*s  %s\n  %-*s  %s", width, first, its, width, second, usual);
 }
@@ -151,11 +157,9 @@ static Error *copy(Judge *judge, const Slot *slot, Output *output, const char *r
     if (!entry->tensor)
         return error_hint(error_new("cannot convert \"%s\": it is %s", slot->exposed.id, entry->opaque),
                           "To leave it out: --drop %s", pattern_for(planner, slot));
-    size_t source = planner->recipe->template;
-    while (slot->entries[source] != entry)
-        source = (source + 1) % planner->source_count;
+
     DType dtype = shown_dtype(planner, slot);
-    add_term(judge, entry->tensor, 1, source);
+    add_term(judge, entry->tensor, 1, owner_of(planner, slot));
     finish_mix(judge, output, dtype == entry->tensor->dtype ? MIX_COPY : MIX_AVERAGE, dtype, 1);
     return NULL;
 }
