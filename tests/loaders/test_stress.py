@@ -24,7 +24,7 @@ WORKERS, LEAST_OPERATIONS = 6, 100
 HARSH = ("--cache", "512K", "--threads", 3, "--view-idle", 1)
 WEIGHTS = STATES["large"]
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning", "ignore:Object at config.json")
 
 
 def read_ranges(rng, file, expected):
