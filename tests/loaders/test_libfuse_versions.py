@@ -25,6 +25,8 @@ def libfuse(request, tmp_path_factory):
     for library in prefix.glob("lib*/**/libfuse3.so*"):
         (folder / library.name).unlink(missing_ok=True)
         (folder / library.name).symlink_to(library)
+    # auto_unmount needs the helper of the same release.
+    (folder / "fusermount3").symlink_to(prefix / "sbin/fusermount3")
     (folder / "fuse3.pc").write_text(
         f"Name: fuse3\nDescription: FUSE\nVersion: {request.param}\n"
         f"Cflags: -I{prefix}/include/fuse3\nLibs: -L{folder} -Wl,-rpath,{folder} -lfuse3\n"
@@ -41,7 +43,8 @@ def builds(tmp_path_factory):
 def test_builds_and_mounts(libfuse, compiler, builds):
     version, folder = libfuse
     build = builds / compiler
-    options = {"env": {**os.environ, "PKG_CONFIG_PATH": str(folder), "AVGFS": str(build / "avgfs")}, "check": True}
+    paths = {"PKG_CONFIG_PATH": str(folder), "PATH": f"{folder}:{os.environ['PATH']}", "AVGFS": str(build / "avgfs")}
+    options = {"env": {**os.environ, **paths}, "check": True}
     make = ["make", "-sj2", "-C", REPOSITORY, f"BUILD={build}", f"CC={compiler}"]
     # Only src/fuse sees libfuse, so the rest is built once for each compiler.
     subprocess.run([*make, "CFLAGS=-O0"], **options)
