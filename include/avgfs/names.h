@@ -11,6 +11,8 @@ int64_t name_trailing_number(const char *name);
 bool name_has_word(const char *name, const char *word);
 /* The checkpoint extension that ends the name, such as ".pt" or ".pth.tar"; or NULL. */
 const char *name_checkpoint_extension(const char *name);
+/* "last.ckpt", "model_best.pt": likely another name for a numbered checkpoint. */
+bool name_is_alias(const char *name);
 bool name_is_train_state(const char *name);
 bool name_is_index(const char *name);
 /* Weights in a form that avgfs does not read. */

@@ -86,6 +86,11 @@ const char *name_checkpoint_extension(const char *name) {
     return NULL;
 }
 
+bool name_is_alias(const char *name) {
+    return name_has_word(name, "last") || name_has_word(name, "best") || name_has_word(name, "latest") ||
+           name_has_word(name, "final");
+}
+
 bool name_is_train_state(const char *name) {
     return string_matches(name, "optimizer optimizer.* optimizer_[0-9]* *-optimizer.pt optim.pt scheduler.pt "
                                 "scheduler.bin scheduler_[0-9]*.bin scaler.pt rng_state*.pth random_states_*.pkl "

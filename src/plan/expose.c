@@ -55,13 +55,16 @@ static const char *name_under(const Entry *entry, const Roots *roots, const char
 }
 
 static Roots choose_roots(Arena *arena, const Part *part, const Options *options) {
-    Roots given = {options->given[OPTION_ROOT], true};
-    FOR_EACH (root, given.roots) {
-        FOR_EACH (entry, part->entries) {
-            if (name_under(entry, &given, *root))
-                return given;
-        }
+    Roots given = {.are_given = true};
+    FOR_EACH (root, options->given[OPTION_ROOT]) {
+        bool is_present = false;
+        for (size_t i = 0; i < part->entries.count && !is_present; i++)
+            is_present = name_under(&part->entries.items[i], &given, *root);
+        if (is_present)
+            VEC_PUSH(arena, &given.roots, *root);
     }
+    if (given.roots.count)
+        return given;
     return (Roots){part->all_weights ? (Strings){0} : default_roots(arena, part), false};
 }
 

@@ -259,6 +259,30 @@ static Error *decide(Judge *judge, const Slot *slot, Output *output) {
     return dtype_is_averaged(tensor->dtype) ? average(judge, slot, output) : combine_integers(judge, slot, output);
 }
 
+/* A pickled optimiser lists the model's own parameters, and finds its state by them, so they must stay the same. */
+static void keep_parameters_tied(Planner *planner) {
+    Map weights = {0};
+    for (int pass = 0; pass < 2; pass++) {
+        FOR_EACH (each, planner->plan->outputs) {
+            Output *output = *each;
+            if (!output->mix || !output->entry->top || output->is_added)
+                continue;
+            uint64_t hash = tensor_hash(output->entry->tensor);
+            const Output *weight = map_get_bytes(&weights, &hash, sizeof hash);
+            if (pass == 0 && output->role == ROLE_WEIGHT) {
+                map_put_bytes(planner->scratch, &weights, arena_copy(planner->scratch, &hash, sizeof hash), sizeof hash,
+                              output);
+            } else if (pass == 1 && weight && output->role == ROLE_TRAIN_STATE &&
+                       strstr(output->id, ".param_groups.") &&
+                       tensor_same(weight->entry->tensor, output->entry->tensor)) {
+                output->mix = weight->mix;
+                output->term_sources = weight->term_sources;
+                output->reason = "a weight, listed by the optimiser";
+            }
+        }
+    }
+}
+
 static void warn_unused(Planner *planner, OptionId id, const bool *used) {
     const Strings *patterns = &planner->options->given[id];
     for (size_t i = 0; i < patterns->count; i++) {
@@ -287,6 +311,7 @@ Error *decide_fates(Planner *planner) {
             VEC_PUSH(planner->arena, &part->outputs, output);
         VEC_PUSH(planner->arena, &planner->plan->outputs, output++);
     }
+    keep_parameters_tied(planner);
     warn_unused(planner, OPTION_KEEP, judge.keep_used);
     warn_unused(planner, OPTION_DROP, judge.drop_used);
     return NULL;

@@ -13,7 +13,7 @@ static const char collision;
 typedef struct {
     Planner *planner;
     Map slots_by_plain_id;
-    Map template_roots; /* the further roots that the template has */
+    Map first_roots, further_roots; /* the template's */
 } Pairing;
 
 /* The id without the prefixes that DistributedDataParallel and torch.compile add. */
@@ -53,8 +53,8 @@ static Error *add_slot(Pairing *pairing, Exposed exposed, size_t source, bool is
         return error_new("%s: two of its tensors would both be called \"%s\"", planner_label(planner, source),
                          exposed.id);
     note_plain_id(planner->scratch, &pairing->slots_by_plain_id, plain_id(planner->scratch, &exposed), slot);
-    if (!exposed.in_first_root)
-        map_put(planner->scratch, &pairing->template_roots, exposed.root, slot);
+    map_put(planner->scratch, exposed.in_first_root ? &pairing->first_roots : &pairing->further_roots, exposed.root,
+            slot);
     return NULL;
 }
 
@@ -154,7 +154,45 @@ static Slot *find_by_plain_id(const Pairing *pairing, Arena *arena, const Map *o
 }
 
 static bool is_wanted(const Pairing *pairing, const Exposed *exposed) {
-    return exposed->role == ROLE_WEIGHT && (exposed->in_first_root || map_get(&pairing->template_roots, exposed->root));
+    return exposed->role == ROLE_WEIGHT && (exposed->in_first_root || map_get(&pairing->further_roots, exposed->root));
+}
+
+/* First roots pair whatever they are called, which must not set one source's EMA against another's raw weights. */
+static Error *check_roots(const Pairing *pairing, size_t source, const Exposure *exposure) {
+    const Planner *planner = pairing->planner;
+    FOR_EACH (exposed, *exposure) {
+        const Map *same = exposed->in_first_root ? &pairing->first_roots : &pairing->further_roots;
+        const Map *other = exposed->in_first_root ? &pairing->further_roots : &pairing->first_roots;
+        if (exposed->root && map_get(other, exposed->root) && !map_get(same, exposed->root))
+            return error_new("cannot average %s with %s: only one of them has a root before \"%s\"\n"
+                             "Name only roots that both have, with --root.",
+                             planner_label(planner, source), planner_label(planner, planner->recipe->template),
+                             exposed->root);
+    }
+    return NULL;
+}
+
+static Error *check_related(Planner *planner, size_t source, const Exposure *unmatched) {
+    const Slot *example = NULL;
+    FOR_EACH (slot, planner->slots) {
+        if ((*slot)->is_added || (*slot)->exposed.role != ROLE_WEIGHT)
+            continue;
+        if ((*slot)->entries[source])
+            return NULL;
+        example = example ? example : *slot;
+    }
+    if (!example || !unmatched->count)
+        return NULL;
+    const char *label = planner_label(planner, source), *template = planner_label(planner, planner->recipe->template);
+    if (planner->options->missing_present) {
+        WARN(planner, "%s and %s have no tensor name in common; --root names the key that holds the weights", label,
+             template);
+        return NULL;
+    }
+    return error_new(
+        "cannot average these sources: they have no tensor name in common\n  %s has \"%s\"\n  %s has \"%s\"\n"
+        "If the weights lie under a key, name it: --root KEY\nTo show the union: --missing present",
+        label, unmatched->items[0].id, template, example->exposed.id);
 }
 
 static Error *pair_source(Pairing *pairing, size_t source, bool *has_root) {
@@ -162,6 +200,7 @@ static Error *pair_source(Pairing *pairing, size_t source, bool *has_root) {
     AUTO(arena) Arena *scratch = arena_new();
     Exposure exposure, unmatched = {0};
     TRY(expose(scratch, scratch, planner->catalogs[source], planner->options, &exposure, has_root));
+    TRY(check_roots(pairing, source, &exposure));
     FOR_EACH (exposed, exposure) {
         if (!is_wanted(pairing, exposed))
             continue;
@@ -183,7 +222,7 @@ static Error *pair_source(Pairing *pairing, size_t source, bool *has_root) {
         else
             TRY(add_extra(pairing, *exposed, source));
     }
-    return NULL;
+    return check_related(planner, source, &unmatched);
 }
 
 Error *pair_sources(Planner *planner) {

@@ -16,7 +16,8 @@ static Error *transform_sources(Planner *planner, const Catalog *assets) {
     for (size_t i = 0; i < planner->source_count; i++) {
         const char *signature = planner->catalogs[i]->signature;
         if (signature && template->signature && !string_equal(signature, template->signature))
-            return error_new("cannot average these sources: their layouts differ\n  %s: %s\n  %s: %s",
+            return error_new("cannot average these sources: their layouts differ\n  %s: %s\n  %s: %s\n"
+                             "DeepSpeed checkpoints of different degrees can be averaged through --layout.",
                              planner_label(planner, i), signature, planner_label(planner, recipe->template),
                              template->signature);
     }
@@ -48,6 +49,27 @@ static void choose_formats(Planner *planner, bool single_file) {
     }
 }
 
+/* Lightning's callbacks keep their best scores as tensors, which are no weights. */
+static bool is_stray(const Output *output) {
+    return output->role == ROLE_OTHER && output->mix && dtype_is_averaged(output->mix->dtype) &&
+           !(mix_rank(output->mix) == 0 && string_equal(output->entry->top, "callbacks"));
+}
+
+/* A flat file whose names all start with one key will not load into the model that was saved under that key. */
+static void suggest_root(Planner *planner) {
+    const char *top = NULL;
+    FOR_EACH (part, planner->plan->parts) {
+        FOR_EACH (output, part->outputs) {
+            const char *own = (*output)->entry->top;
+            if (part->is_native || !own || !string_equal((*output)->root, "") || (top && !string_equal(top, own)))
+                return;
+            top = own;
+        }
+    }
+    if (top)
+        WARN(planner, "every name starts with \"%s.\"; to leave that off: --root %s", top, top);
+}
+
 static void add_warnings(Planner *planner) {
     const Output *stray = NULL;
     size_t strays = 0;
@@ -58,8 +80,8 @@ static void add_warnings(Planner *planner) {
             has_lora |=
                 strstr(output->id, "lora_A") || strstr(output->id, "lora_down") || strstr(output->id, "lora.down");
             has_batch_norm |= string_ends(output->id, "running_mean") || string_ends(output->id, "running_var");
-        } else if (output->role == ROLE_OTHER && output->mix && dtype_is_averaged(output->mix->dtype) && !strays++) {
-            stray = output;
+        } else if (is_stray(output)) {
+            stray = strays++ && stray->entry->tensor->size >= output->entry->tensor->size ? stray : output;
         }
     }
     if (has_lora)
@@ -103,6 +125,7 @@ static Error *make(Planner *planner, const Catalog *assets, bool single_file) {
     TRY(check_companions(planner, assets));
     if (planner->is_blend)
         add_warnings(planner);
+    suggest_root(planner);
     return check_something_is_shown(planner);
 }
 

@@ -90,16 +90,10 @@ static Error *watch(Finder *finder, const char *path, Watched *result) {
     return NULL;
 }
 
-static bool is_alias(const char *label) {
-    const char *name = path_base(label);
-    return name_has_word(name, "last") || name_has_word(name, "best") || name_has_word(name, "latest") ||
-           name_has_word(name, "final");
-}
-
 static int64_t step_in_name(const Source *source, bool is_discovered) {
     const char *name = path_base(source->catalog->path);
     int64_t step = name_step(name);
-    return step == NO_STEP && is_discovered && !is_alias(name) ? name_trailing_number(name) : step;
+    return step == NO_STEP && is_discovered && !name_is_alias(name) ? name_trailing_number(name) : step;
 }
 
 static Candidate make_candidate(Finder *finder, Source *source, const char *label, bool is_discovered) {
@@ -140,10 +134,14 @@ static bool is_duplicate(const Candidates *found, const bool *aliases, size_t in
 
 static void leave_out_extras(Finder *finder, Candidates *found) {
     bool *aliases = NEW_ARRAY(finder->arena, bool, found->count), any_step = false, any_named_step = false;
+    FOR_EACH (candidate, *found) {
+        any_step |= candidate->step != NO_STEP;
+        any_named_step |= name_step(path_base(candidate->label)) != NO_STEP;
+    }
+    /* Beside "checkpoint_10.pt", a plain "checkpoint.pt" is another name for the newest. */
     for (size_t i = 0; i < found->count; i++) {
-        aliases[i] = is_alias(found->items[i].label);
-        any_step |= found->items[i].step != NO_STEP;
-        any_named_step |= name_step(path_base(found->items[i].label)) != NO_STEP;
+        const char *label = found->items[i].label;
+        aliases[i] = name_is_alias(path_base(label)) || (any_named_step && name_step(path_base(label)) == NO_STEP);
     }
     for (size_t i = 0; i < found->count; i++) {
         Candidate *candidate = &found->items[i];
@@ -217,12 +215,15 @@ static Error *add_run(Finder *finder, const char *label, RunFolder *run) {
     if (run->has_final_model)
         VEC_PUSH(finder->arena, &finder->set->notes,
                  arena_format(finder->arena, "%s is taken as a run: its final model is left out", label));
+    TRY(run_check_one_series(label, &run->members));
     FOR_EACH (member, run->members)
         *member = path_join(finder->arena, label, *member);
     size_t before = finder->set->candidates.count;
     TRY(discover(finder, &run->members, run->last_step));
     if (finder->set->candidates.count == before && !finder->search->follow)
-        return error_new("%s: holds no finished checkpoint that avgfs reads", label);
+        return error_new(
+            "%s: holds no finished checkpoint that avgfs reads\nIf they lie deeper, name the folder that holds them.",
+            label);
     return NULL;
 }
 
@@ -324,15 +325,32 @@ static int compare_steps(const void *left, const void *right) {
     return (a->typed_at > b->typed_at) - (a->typed_at < b->typed_at);
 }
 
-static void put_in_order(Arena *arena, Candidates *candidates) {
+/* Equal steps are normal in a soup, but not where a shell's order has then become the order of a run. */
+static void warn_of_order(SourceSet *set, Arena *arena, const Candidate *first, const Candidate *second) {
+    bool is_suspect = name_is_alias(path_base(first->label)) != name_is_alias(path_base(second->label));
+    for (size_t i = 1; i < set->candidates.count; i++)
+        is_suspect |= set->candidates.items[i - 1].step > set->candidates.items[i].step;
+    if (is_suspect)
+        VEC_PUSH(arena, &set->warnings,
+                 arena_format(arena,
+                              "%s and %s have the same step, so both count, and sources stay in the order given; "
+                              "a run folder or a quoted glob skips duplicates",
+                              first->label, second->label));
+}
+
+static void put_in_order(Arena *arena, SourceSet *set) {
+    Candidates *candidates = &set->candidates;
     if (!candidates->count)
         return;
     Candidate *sorted = arena_copy(arena, candidates->items, candidates->count * sizeof *sorted);
     qsort(sorted, candidates->count, sizeof *sorted, compare_steps);
-    for (size_t i = 0; i < candidates->count; i++) {
-        if (sorted[i].step == NO_STEP ||
-            (i && sorted[i].step == sorted[i - 1].step && sorted[i].source != sorted[i - 1].source))
+    if (sorted[0].step == NO_STEP)
+        return;
+    for (size_t i = 1; i < candidates->count; i++) {
+        if (sorted[i].step == sorted[i - 1].step && sorted[i].source != sorted[i - 1].source) {
+            warn_of_order(set, arena, &sorted[i - 1], &sorted[i]);
             return;
+        }
     }
     memcpy(candidates->items, sorted, candidates->count * sizeof *sorted);
 }
@@ -347,7 +365,7 @@ static Error *find_all(void *context) {
     if (!finder->set->candidates.count && !search->follow)
         return error_new("no checkpoint was found");
     if (!search->is_final)
-        put_in_order(finder->arena, &finder->set->candidates);
+        put_in_order(finder->arena, finder->set);
     return NULL;
 }
 

@@ -141,6 +141,44 @@ static bool exists(const char *path) {
     return access(path, F_OK) == 0;
 }
 
+typedef struct {
+    const char *pattern, *numbers;
+} Member;
+
+/* "netG_epoch_10.pth" is the pattern "netG_epoch_[0-9]*.pth" with the number 10. */
+static Member split_name(Arena *arena, const char *name) {
+    Text pattern = {.arena = arena}, numbers = {.arena = arena};
+    for (size_t length; *name; name += length) {
+        length = strspn(name, "0123456789");
+        if (length) {
+            text_add(&pattern, "[0-9]*");
+            text_format(&numbers, "%.*s ", (int)length, name);
+        } else {
+            length = strcspn(name, "0123456789");
+            text_append(&pattern, name, length);
+        }
+    }
+    return (Member){text_string(&pattern), text_string(&numbers)};
+}
+
+Error *run_check_one_series(const char *label, const Strings *members) {
+    AUTO(arena) Arena *arena = arena_new();
+    Map pattern_of_numbers = {0}, pairs = {0};
+    FOR_EACH (name, *members) {
+        Member member = split_name(arena, *name);
+        if (!*member.numbers || name_is_alias(*name) ||
+            string_matches(*name, "*-EMA *-EMA.* *-unfinished tmp* *.tmp *averaged*"))
+            continue;
+        const char *other = map_put(arena, &pattern_of_numbers, member.numbers, member.pattern);
+        /* One number in common may be a soup; a second is a pattern. */
+        if (other && map_put(arena, &pairs, arena_format(arena, "%s/%s", other, member.pattern), other))
+            return error_new("%s: holds two series of checkpoints with the same numbers, which are not one run\n"
+                             "Name the one to average:\n  '%s/%s'\n  '%s/%s'",
+                             label, label, other, label, member.pattern);
+    }
+    return NULL;
+}
+
 bool run_has_trainer_state(Arena *arena, const char *path) {
     return exists(path_join(arena, path, "trainer_state.json"));
 }

@@ -12,6 +12,8 @@ typedef struct {
 
 /* A folder that could be either is a run when it stands alone. */
 MUST_USE Error *run_inspect(Arena *arena, const char *path, StoreRules rules, bool stands_alone, RunFolder *run);
+/* Refuses a run in which two kinds of file go side by side, such as a generator's and a discriminator's. */
+MUST_USE Error *run_check_one_series(const char *label, const Strings *members);
 /* Why discovery passes this path by, or NULL. */
 const char *run_reason_to_skip(Arena *arena, const char *path);
 bool run_has_trainer_state(Arena *arena, const char *path);

@@ -123,7 +123,8 @@ static Error *edit(Editor *editor, const Place *place, bool is_attributes, const
 /* References that have no place still lead to the template's nodes: those that close a cycle, and a dict's keys. */
 static Error *redirect(void *context, const Pickle *parent, const Pickle *key, const Pickle **node) {
     Editor *editor = context;
-    if (parent == editor->top && pickle_string(key) && key_is_train_state(pickle_string(key)) &&
+    if (parent == editor->top && pickle_string(key) &&
+        (key_is_train_state(pickle_string(key)) || torch_is_optimiser(*node)) &&
         !pickle_map_get(&editor->kept, *node)) {
         *node = NULL;
         return NULL;

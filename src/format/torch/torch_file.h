@@ -43,6 +43,8 @@ bool torch_is_tensor(const Pickle *node);
 /* What a tensor is if it can only be kept, else NULL. */
 const char *torch_opaque_kind(const Pickle *node);
 bool torch_is_module(const Pickle *node);
+/* An optimiser or its state dict, whatever key it was saved under. */
+bool torch_is_optimiser(const Pickle *node);
 
 /* NULL for a dtype that has only untyped storages. */
 const char *torch_storage_type(DType dtype);

@@ -18,6 +18,7 @@ typedef struct {
 typedef struct {
     const Place *place;
     const char *top;
+    bool is_train_state;
 } Found;
 
 typedef struct {
@@ -29,7 +30,7 @@ typedef struct {
     const char *top; /* made when the first tensor under it is found */
     size_t top_length, branch, cycles_cut;
     uint64_t steps, bytes;
-    unsigned depth, nesting;
+    unsigned depth, nesting, optimisers;
     bool is_flat; /* the root is a module, so its first keys are not candidates for a root */
 } Walk;
 
@@ -48,7 +49,7 @@ static Error *add_tensor(Walk *walk, Place *place) {
     bool is_nested = walk->nesting > 1 && !walk->is_flat;
     if (is_nested && !walk->top)
         walk->top = arena_substring(walk->arena, walk->name.data, walk->top_length);
-    VEC_PUSH(walk->scratch, &walk->found, (Found){place, is_nested ? walk->top : NULL});
+    VEC_PUSH(walk->scratch, &walk->found, (Found){place, is_nested ? walk->top : NULL, walk->optimisers > 0});
     const char *name = walk->nesting ? arena_substring(walk->arena, walk->name.data, walk->name.length) : "tensor";
     VEC_PUSH(walk->arena, &walk->file->names, name);
     return NULL;
@@ -119,6 +120,10 @@ static Error *visit_slot(Walk *walk, const Pickle *node, Naming naming, size_t s
     return NULL;
 }
 
+bool torch_is_optimiser(const Pickle *node) {
+    return pickle_get(node, "param_groups") && pickle_get(node, "state");
+}
+
 static bool may_hold_tensors(const Pickle *node) {
     return pickle_is(node, PICKLE_TENSOR) || (pickle_has_items(node) && node->count && node->kind != PICKLE_PERSISTENT);
 }
@@ -156,7 +161,10 @@ static Error *visit_container(Walk *walk, const Pickle *node, Naming naming, con
         return NULL;
     size_t cycles_before = walk->cycles_cut;
     known->state = VISIT_OPEN;
+    bool is_optimiser = node->kind == PICKLE_DICT && torch_is_optimiser(node);
+    walk->optimisers += is_optimiser;
     TRY(visit_children(walk, node, naming, children));
+    walk->optimisers -= is_optimiser;
     known->state = walk->cycles_cut != cycles_before ? VISIT_CYCLIC : *children ? VISIT_FINISHED : VISIT_BARREN;
     known->branch = walk->branch;
     return NULL;
@@ -211,6 +219,7 @@ static Error *add_entries(Walk *walk, Catalog *catalog, Part *part, WeightFile *
         const Place *place = walk->found.items[i].place;
         Entry entry = {.name = walk->file->names.items[i],
                        .top = walk->found.items[i].top,
+                       .is_train_state = walk->found.items[i].is_train_state,
                        .opaque = torch_opaque_kind(place->node),
                        .file = weights,
                        .origin = (void *)place};
