@@ -89,35 +89,37 @@ static int answer_first_request(struct fuse_session *fuse, struct fuse_buf *requ
     int result = receive(fuse, request);
     if (result <= 0)
         return result ? -result : ENODEV;
+    /* Without memory libfuse turns the kernel away, and says nothing to its caller. */
+    errno = 0;
     fuse_session_process_buf(fuse, request);
-    return fuse_session_exited(fuse) ? EPROTO : 0;
+    return errno == ENOMEM ? ENOMEM : fuse_session_exited(fuse) ? EPROTO : 0;
 }
 
-static int serve_with_workers(struct fuse_session *fuse, size_t limit, struct fuse_buf *request) {
-    Workers *workers = malloc(sizeof *workers);
-    if (!workers)
-        return ENOMEM;
-    *workers = (Workers){
-        .fuse = fuse, .lock = PTHREAD_MUTEX_INITIALIZER, .limit = limit < MAX_WORKERS ? limit - 1 : MAX_WORKERS};
-    int number = serve_requests(workers, request);
-    if (number)
-        return number;
+static void join_workers(Workers *workers) {
     pthread_mutex_lock(&workers->lock);
     workers->limit = 0;
     pthread_mutex_unlock(&workers->lock);
     for (size_t i = 0; i < workers->count; i++)
         pthread_join(workers->threads[i], NULL);
-    free(workers);
-    return 0;
 }
 
 int channel_serve(struct fuse_session *fuse, size_t worker_limit, void (*on_ready)(void *), void *context) {
+    Workers *workers = malloc(sizeof *workers);
+    if (!workers)
+        return ENOMEM;
+    size_t limit = worker_limit < MAX_WORKERS ? worker_limit - 1 : MAX_WORKERS;
+    *workers = (Workers){.fuse = fuse, .lock = PTHREAD_MUTEX_INITIALIZER, .limit = limit};
     struct fuse_buf request = {0};
     int number = answer_first_request(fuse, &request);
     if (!number && on_ready)
         on_ready(context);
     if (!number)
-        number = serve_with_workers(fuse, worker_limit, &request);
+        number = serve_requests(workers, &request);
     free(request.mem);
-    return number;
+    /* After a failure the others may still be serving. */
+    if (number)
+        return number;
+    join_workers(workers);
+    free(workers);
+    return 0;
 }

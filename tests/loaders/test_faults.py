@@ -254,11 +254,11 @@ def test_an_allocation_fails_in_a_view_or_a_read(runs, mount, allocations, choos
 
 
 @pytest.mark.unsanitized
-def test_an_allocation_fails_while_mounting(runs, mount, mountpoints, allocations, choose):
+def test_an_allocation_fails_while_mounting(runs, mount, mountpoints, allocations):
     run = runs("torch", "small")
     view = mount(run, env=allocations.environment)
     total, reference, refusals = allocations.made(), checked_tree(view, "torch", STATES["small"]), 0
-    for first in choose(total):
+    for first in range(total):
         point = next(mountpoints)
         allocations.fail(first, 1)
         try:
