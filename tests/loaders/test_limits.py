@@ -9,14 +9,17 @@ import zlib
 
 import numpy as np
 import pytest
+import torch
 import zstandard
 
+import dcp_checkpoints
+import parallel_runs
 import zarr_stores
 from checkpoints import INDEX, random_state, write_folder, write_json, write_raw
 
 pytestmark = pytest.mark.unsanitized
 # Seconds of CPU, which a busy machine does not stretch.
-CAPPED = ["prlimit", f"--as={2**30}", "--cpu=10"]
+CAPPED = ["prlimit", f"--as={2**30}", "--cpu=20"]
 EMPTY = b'{"dtype":"U8","shape":[0],"data_offsets":[0,0]}'
 DEEP = b"[" * 1001 + b"]" * 1001
 
@@ -85,7 +88,7 @@ LIMITS = {
 def test_a_limit_is_named(tmp_path, refused, case):
     make, words = LIMITS[case]
     source = make(tmp_path)
-    message = refused(source, wrapper=CAPPED, status=None).replace(str(tmp_path), "")
+    message = refused(source, wrapper=CAPPED).replace(str(tmp_path), "")
     assert "limit" in message and words in message
 
 
@@ -103,17 +106,30 @@ BOMBS = {
 }
 
 
+def assert_unreadable(view, name, cause):
+    with pytest.raises(OSError) as raised:
+        (view / name).read_bytes()
+    assert raised.value.errno == errno.EIO
+    assert str(cause) in view.errors() and "memory" not in view.errors()
+    assert view.memory("VmHWM") < 100 * 2**20
+
+
 @pytest.mark.parametrize("codec", BOMBS)
-def test_a_small_chunk_that_inflates_to_gigabytes(tmp_path, mount, codec):
+def test_a_zarr_chunk_that_inflates_to_gigabytes(tmp_path, mount, codec):
     values = np.ones(2**20, "f4")
     array = zarr_stores.write_v2(tmp_path / "array", values, values.shape, compressor={"id": codec, "level": 1})
     (array / "0").write_bytes(BOMBS[codec](bytes(2**20), 3000))
-    view = mount(array, wrapper=CAPPED)
-    with pytest.raises(OSError) as raised:
-        (view / "0").read_bytes()
-    assert raised.value.errno == errno.EIO
-    assert str(array / "0") in view.errors() and "memory" not in view.errors()
-    assert view.memory("VmHWM") < 100 * 2**20
+    assert_unreadable(mount(array, wrapper=CAPPED), "0", array / "0")
+
+
+def test_a_dcp_record_that_inflates_to_gigabytes(tmp_path, mount):
+    dcp_checkpoints.save({"w": torch.ones(2)}, tmp_path, compressed=True)
+    records = next(tmp_path.glob("*.distcp"))
+    length = records.write_bytes(BOMBS["zstd"](bytes(2**20), 30_000))
+    with dcp_checkpoints.edited_metadata(tmp_path) as metadata:
+        for place in metadata.storage_data.values():
+            place.length = length
+    assert_unreadable(mount(tmp_path, wrapper=CAPPED), ".avgfs/tensors/w.npy", records)
 
 
 def test_a_chunk_within_the_limit_but_not_within_memory(tmp_path, mount):
@@ -123,6 +139,40 @@ def test_a_chunk_within_the_limit_but_not_within_memory(tmp_path, mount):
     with open(view / "0", "rb") as file, pytest.raises(OSError) as raised:
         file.read(1)
     assert raised.value.errno == errno.EIO and "memory" in view.errors()
+
+
+def shared_chunks(folder):
+    dcp_checkpoints.save({"w": torch.ones(1)}, folder)
+    with dcp_checkpoints.edited_metadata(folder) as metadata:
+        tensor = metadata.state_dict_metadata["w"]
+        tensor.chunks *= 30_000
+        metadata.state_dict_metadata |= {f"w{n}": tensor for n in range(30_000)}
+    return folder
+
+
+def shared_groups(folder):
+    tag = parallel_runs.save_zero(folder, [{"w": torch.ones(4)}], stage=2, world=1)
+    shapes = [{f"w{n}": torch.Size([0]) for n in range(30_000)}] * 30_000
+    parallel_runs.edit_file(next(tag.glob("mp_rank*")), lambda state: state.update(param_shapes=shapes))
+    flats = {"single_partition_of_fp32_groups": [torch.ones(0)] * 30_000, "partition_count": 1}
+    parallel_runs.edit_file(next(tag.glob("zero*")), lambda state: state["optimizer_state_dict"].update(flats))
+    return tag
+
+
+def shared_shards(folder):
+    """Every shard is a link to the same file."""
+    folder.mkdir()
+    write_raw(folder / "all", b"{%s}" % b",".join(b'"%x":%s' % (n, EMPTY) for n in range(30_000)))
+    for n in range(3000):
+        (folder / f"{n}.safetensors").symlink_to("all")
+    write_json(folder / INDEX, {"weight_map": {f"{n:x}": f"{n}.safetensors" for n in range(3000)}})
+    return folder
+
+
+@pytest.mark.parametrize("make", [shared_chunks, shared_groups, shared_shards])
+def test_a_small_checkpoint_that_stands_for_a_huge_one(tmp_path, refused, make):
+    source = make(tmp_path / "source")
+    assert "out of memory" not in refused(source, says=source, wrapper=CAPPED)
 
 
 def test_views(tmp_path, mount):

@@ -258,6 +258,12 @@ Error *zero_add_weights(Zero *zero) {
     const Pickle *state = torch_root(file->file), *groups = pickle_get(state, "param_shapes");
     if (!pickle_length(groups))
         return error_new("%s has no list of param_shapes", file->name);
+    /* A small pickle can list one large group many times. */
+    uint64_t listed = 0;
+    for (size_t group = 0; group < pickle_length(groups); group++)
+        listed += pickle_dict_length(pickle_at(groups, group));
+    if (listed > MAX_TENSORS)
+        return error_new("%s lists more than the limit of 1,000,000 tensors", file->name);
     TRY_IN(add_buffers(zero, state), "buffers in %s", file->name);
     TRY_IN(add_frozen(zero, state, groups), "frozen parameters in %s", file->name);
     TRY_IN(zero->stage == 3 ? add_stage_3(zero, groups) : add_chained(zero, groups), "param_shapes in %s", file->name);
