@@ -22,7 +22,7 @@ typedef struct {
 
 /* The command around its sources, to print again if a list of weights may have been meant in another order. */
 typedef struct {
-    const char *head, *tail;
+    const char *head, *tail; /* NULL where the sources come from a recipe file */
 } Command;
 
 /* The arena holds the chosen sources open. command is NULL where nothing was typed. */

@@ -1,6 +1,7 @@
 #include "avgfs/cli.h"
 
 #include <string.h>
+#include <unistd.h>
 
 typedef struct {
     Invocation *invocation;
@@ -131,6 +132,10 @@ Error *cli_parse(Invocation *invocation, char **words) {
             invocation->command = id;
             parser.next++;
         }
+    if (*parser.next && parser.next == words + 1 && string_matches(*parser.next, "umount help") &&
+        access(*parser.next, F_OK))
+        return error_usage("there is no command \"%s\"; did you mean %s?", *parser.next,
+                           **parser.next == 'h' ? "--help" : "unmount");
     Text head = {.arena = invocation->arena};
     add_words(&head, words, parser.next);
 

@@ -73,7 +73,8 @@ int64_t name_trailing_number(const char *name) {
         start--;
     bool ends_fraction = start - name >= 2 && start[-1] == '.' && isdigit((unsigned char)start[-2]);
     bool is_version = start - name >= 2 && start[-1] == 'v' && start[-2] == '-';
-    return ends_fraction || is_version ? NO_STEP : whole_number_at(start);
+    bool is_hash = strspn(name, DIGITS "abcdef") >= 32;
+    return ends_fraction || is_version || is_hash ? NO_STEP : whole_number_at(start);
 }
 
 const char *name_checkpoint_extension(const char *name) {

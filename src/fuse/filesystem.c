@@ -106,6 +106,10 @@ static void on_lookup(fuse_req_t request, fuse_ino_t folder, const char *name) {
     } else if (folder == FUSE_ROOT_ID && *name == '@') {
         if (reply_if_failed(request, describe_view(filesystem_of(request), name, &entry), ENOENT))
             return;
+    } else if (node_of(folder) == ROOT_NODE && *name == '@') {
+        session_log(
+            filesystem_of(request)->session,
+            error_new("%s: views do not nest; join their options in one name, as in @last:3@weights:ramp", name));
     }
     fuse_reply_entry(request, &entry);
 }

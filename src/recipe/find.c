@@ -301,7 +301,10 @@ static Error *add_wanted(Finder *finder, const Wanted *wanted) {
     if (!*label || stat(path, &status) != 0) {
         if (!finder->search->is_final && strpbrk(label, "*?[{"))
             return add_matches(finder, wanted->path);
-        return finder->previous ? NULL : *label ? error_system("%s", label) : error_usage("a source is empty text");
+        if (!finder->search->follow || errno != ENOENT)
+            return finder->previous ? NULL : error_system("%s", label);
+        VEC_PUSH(finder->arena, &finder->set->warnings, arena_format(finder->arena, "%s does not exist yet", label));
+        return NULL;
     }
     RunFolder run;
     TRY(inspect(finder, label, finder->search->wanted.count == 1, &run));
@@ -325,17 +328,19 @@ static int compare_steps(const void *left, const void *right) {
     return (a->typed_at > b->typed_at) - (a->typed_at < b->typed_at);
 }
 
-/* Equal steps are normal in a soup, but not where a shell's order has then become the order of a run. */
-static void warn_of_order(SourceSet *set, Arena *arena, const Candidate *first, const Candidate *second) {
-    bool is_suspect = name_is_alias(path_base(first->label)) != name_is_alias(path_base(second->label));
-    for (size_t i = 1; i < set->candidates.count; i++)
-        is_suspect |= set->candidates.items[i - 1].step > set->candidates.items[i].step;
+/* Steps that repeat or lack are normal in a soup, but not where a shell's order then becomes the order of a run. */
+static void warn_of_order(Arena *arena, SourceSet *set, const char *cause, bool is_suspect) {
+    int64_t newest = NO_STEP;
+    FOR_EACH (candidate, set->candidates) {
+        is_suspect |= candidate->step != NO_STEP && candidate->step < newest;
+        newest = candidate->step > newest ? candidate->step : newest;
+    }
     if (is_suspect)
         VEC_PUSH(arena, &set->warnings,
                  arena_format(arena,
-                              "%s and %s have the same step, so both count, and sources stay in the order given; "
-                              "a run folder or a quoted glob skips duplicates",
-                              first->label, second->label));
+                              "%s, so sources stay in the order given, not by step; a run folder or a quoted "
+                              "glob is put in order and skips duplicates",
+                              cause));
 }
 
 static void put_in_order(Arena *arena, SourceSet *set) {
@@ -344,11 +349,14 @@ static void put_in_order(Arena *arena, SourceSet *set) {
         return;
     Candidate *sorted = arena_copy(arena, candidates->items, candidates->count * sizeof *sorted);
     qsort(sorted, candidates->count, sizeof *sorted, compare_steps);
-    if (sorted[0].step == NO_STEP)
+    if (sorted[0].step == NO_STEP) {
+        warn_of_order(arena, set, arena_format(arena, "%s has no step", sorted[0].label), false);
         return;
-    for (size_t i = 1; i < candidates->count; i++) {
-        if (sorted[i].step == sorted[i - 1].step && sorted[i].source != sorted[i - 1].source) {
-            warn_of_order(set, arena, &sorted[i - 1], &sorted[i]);
+    }
+    for (const Candidate *a = sorted, *b = a + 1; b < sorted + candidates->count; a++, b++) {
+        if (a->step == b->step && a->source != b->source) {
+            warn_of_order(arena, set, arena_format(arena, "%s and %s have the same step", a->label, b->label),
+                          name_is_alias(path_base(a->label)) != name_is_alias(path_base(b->label)));
             return;
         }
     }

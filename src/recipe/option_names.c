@@ -48,6 +48,8 @@ Error *option_find(const char *name, OptionId *id) {
     *id = 0;
     if (find_nearest(name, id) == 0)
         return NULL;
+    if (string_matches(name, "ema wsm ramp uniform"))
+        return error_usage("unknown option \"%s\"; it is a value of \"weights\"", name);
     return error_usage("unknown option \"%s\"; did you mean \"%s\"?", name, option_info(*id)->name);
 }
 

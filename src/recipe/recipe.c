@@ -33,21 +33,40 @@ static void fill_weights(const Weighting *weighting, double *weights, size_t cou
     }
 }
 
-static Error *check_typed_order(Arena *arena, const SourceSet *set, const Candidates *chosen, const Command *command) {
+/* The list as it would have to be if it followed the order typed. */
+static const char *weights_in_recipe_order(Arena *arena, const Candidates *chosen, const Numbers *typed) {
+    Text list = {.arena = arena};
+    FOR_EACH (own, *chosen) {
+        size_t position = 0;
+        FOR_EACH (other, *chosen)
+            position += other->typed_at < own->typed_at || (other->typed_at == own->typed_at && other < own);
+        text_add(&list, list.length ? "," : "");
+        text_double(&list, typed->items[position]);
+    }
+    return text_string(&list);
+}
+
+static Error *check_typed_order(Arena *arena, const SourceSet *set, const Candidates *chosen, const Numbers *weights,
+                                const Command *command) {
     bool is_as_typed = true;
     for (size_t i = 1; i < chosen->count; i++)
         is_as_typed &= chosen->items[i - 1].typed_at <= chosen->items[i].typed_at;
     if (is_as_typed)
         return NULL;
+    Error *error =
+        error_usage("a list of weights follows recipe order, which is by step, but the sources were given in "
+                    "another order.\nIf the weights follow the order that you gave, they become: %s",
+                    weights_in_recipe_order(arena, chosen, weights));
     Text sources = {.arena = arena};
     FOR_EACH (candidate, set->candidates) {
         text_add(&sources, " ");
         text_shell_word(&sources, candidate->label);
     }
-    const char *tail = command->tail ? command->tail : "";
-    return error_usage("a list of weights follows recipe order, which is by step, but the sources were given in "
-                       "another order.\nCheck the weights against this order, and give the sources in it:\n  %s%s%s%s",
-                       command->head ? command->head : "", sources.data, *tail && *tail != ' ' ? " " : "", tail);
+    if (!command->head)
+        return error_hint(error, "Give each source in the recipe its own \"weight\", or list them in this order:\n %s",
+                          sources.data);
+    return error_hint(error, "Give the sources in recipe order, with the weights that you mean:\n  %s%s%s%s",
+                      command->head, sources.data, *command->tail ? " " : "", command->tail);
 }
 
 static size_t add_ingredient(Arena *arena, Recipe *recipe, Candidate candidate, double weight) {
@@ -95,7 +114,7 @@ Error *recipe_make(Arena *arena, Reading *reading, const SourceSet *set, const O
         return error_usage("there are %zu weights for %zu selected sources; give one for each", weighting->list.count,
                            chosen.count);
     if (weighting->kind == WEIGHTS_LIST && command)
-        TRY(check_typed_order(arena, set, &chosen, command));
+        TRY(check_typed_order(arena, set, &chosen, &weighting->list, command));
     uint64_t template = options_has(options, OPTION_TEMPLATE) ? (uint64_t)options->template : chosen.count - 1;
     if (template >= chosen.count)
         return error_usage("there is no template %" PRIu64 ": %zu sources are selected, counted from 0", template,

@@ -69,17 +69,20 @@ static bool may_be_member(const Folder *folder, const StoreItem *item, bool has_
     return !has_model && (item->is_folder ? is_checkpoint_folder(folder, item->name) : is_weight_file(item));
 }
 
-/* The first word of the file that a training job updates after each save, or "". */
-static const char *read_tracker(const Folder *folder) {
-    static const char *const trackers[] = {"latest", "latest_checkpointed_iteration.txt"};
-    char text[64] = {0};
-    for (size_t i = 0; i < COUNT_OF(trackers) && !*text; i++) {
-        const char *path = path_join(folder->arena, folder->path, trackers[i]);
-        AUTO(descriptor) int descriptor = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
-        if (descriptor < 0 || read(descriptor, text, sizeof text - 1) <= 0)
-            *text = '\0';
-    }
+/* The first word of a small file in the folder, or "". */
+static const char *read_word(const Folder *folder, const char *name) {
+    char text[128] = {0};
+    AUTO(descriptor)
+    int descriptor = open(path_join(folder->arena, folder->path, name), O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    if (descriptor < 0 || read(descriptor, text, sizeof text - 1) <= 0)
+        return "";
     return arena_substring(folder->arena, text, strcspn(text, " \r\n"));
+}
+
+/* The file that a training job updates after each save. */
+static const char *read_tracker(const Folder *folder) {
+    const char *tag = read_word(folder, "latest");
+    return *tag ? tag : read_word(folder, "latest_checkpointed_iteration.txt");
 }
 
 static bool looks_like_run(const Folder *folder, bool has_model, size_t numbered, bool stands_alone) {
@@ -107,6 +110,13 @@ Error *run_inspect(Arena *arena, const char *path, StoreRules rules, bool stands
     TRY(format_list_folder(folder.store, scratch, "", &folder.listing));
     if (format_of_folder(folder.store, "", &folder.listing))
         return NULL;
+    /* A model in a Hugging Face cache is a folder of revisions, of which the main one is meant. */
+    const char *revision = listing_find(&folder.listing, "snapshots") ? read_word(&folder, "refs/main") : "";
+    if (*revision && !revision[strspn(revision, "0123456789abcdef")]) {
+        run->is_run = true;
+        VEC_PUSH(arena, &run->members, path_join(arena, "snapshots", revision));
+        return NULL;
+    }
     bool has_model = holds_model(scratch, &folder.listing);
     size_t numbered = 0;
     FOR_EACH (item, folder.listing)

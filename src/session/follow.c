@@ -83,10 +83,13 @@ void session_update_latest(Session *session) {
     /* What the sources themselves cause will not mend by trying again. */
     if (!error || !error_number(error) || recipe_lacks_sources(error))
         session->last_window = sources;
+    /* Too few sources are normal at first, but not when rotation keeps them too few for any window. */
+    bool is_stuck = !session->latest && candidates->count && candidates->count <= session->most_sources;
+    session->most_sources = max_u64(session->most_sources, candidates->count);
     /* Otherwise the last good window stays, even while rotation leaves too few sources for a new one. */
     if (!error)
         replace_latest(session, view, window.text);
-    else if (recipe_lacks_sources(error))
+    else if (recipe_lacks_sources(error) && !is_stuck)
         error_free(error);
     else
         log_once(session, error);

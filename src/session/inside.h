@@ -16,6 +16,7 @@ struct Session {
     const SessionRequest *request;
     Options options; /* the recipe file's, with the command line's on top */
     Search search;
+    bool is_from_file;
     Strings other_paths; /* the recipe file and the assets */
     ViewSetting setting;
     View *root;
@@ -35,6 +36,7 @@ struct Session {
 
     /* The keeper's own: what the last look came to, so that a failure is neither retried nor logged each second. */
     uint64_t last_window, last_failure;
+    size_t most_sources;
 };
 
 /* Returns it retained, to last for at least lifetime seconds once it is released. */

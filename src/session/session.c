@@ -15,6 +15,7 @@ static Error *read_arguments(Session *session) {
         }
         if (request->sources.count > 1)
             return error_usage("%s: a JSON file is taken for a recipe, and a recipe must be the only source", *source);
+        session->is_from_file = true;
         TRY(recipe_file_read(session->arena, *source, &session->search, &from_file));
         VEC_PUSH(session->arena, &session->other_paths, path_absolute(session->arena, *source));
     }
@@ -25,7 +26,8 @@ static Error *open_root(Session *session) {
     const SessionRequest *request = session->request;
     TRY(sources_find(&session->search, NULL, &session->set));
     if (!session->search.follow) {
-        Command command = {request->command_head, request->command_tail};
+        Command command =
+            session->is_from_file ? (Command){0} : (Command){request->command_head, request->command_tail};
         return view_make(&session->setting, 0, session->set, &session->options, &command, &session->root);
     }
     /* So that what was finished before the mount is there when the mount answers. */

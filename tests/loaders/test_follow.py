@@ -141,3 +141,13 @@ def test_every_load_beside_a_real_trainer_is_the_average_of_its_recipe(tmp_path,
     for steps, state in loads:
         assert_same(state, windows[steps])
     assert_same(from_pretrained(final).state_dict(), average_states([saved[5], saved[6]]))
+
+
+def test_a_run_may_start_later_and_one_that_keeps_too_few_is_reported(tmp_path, mount):
+    view = mount("--follow", "--last=2", tmp_path / "run")
+    assert "does not exist yet" in view.stderr
+    (first,) = write_run(tmp_path / "run", STATES[:1])
+    assert wait_until((view / "@last:1").exists) and "last 2" not in view.errors()
+    write_run(tmp_path / "run", STATES[1:2], [200])
+    shutil.rmtree(first)
+    assert wait_until(lambda: "last 2 needs" in view.errors()) and latest(view) == ""

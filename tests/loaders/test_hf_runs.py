@@ -160,3 +160,27 @@ def test_sources_that_match_nothing_are_an_error(tmp_path, refused):
     refused(tmp_path / "checkpoint-*", says="checkpoint-*")
     refused(tmp_path / "absent", says="absent")
     refused(tmp_path, says=tmp_path)
+
+
+def test_a_shell_order_that_stands_for_want_of_a_step_warns(tmp_path, mount):
+    states = random_states(3)
+    base, paths = write_folder(tmp_path / "base", states[0]), write_run(tmp_path / "run", states[1:], [5, 10])
+    assert "not by step" in mount("-q", base, *paths[::-1]).stderr
+    assert mount("-q", base, *paths).stderr == ""
+
+
+def test_misordered_weights_are_shown_in_recipe_order_too(tmp_path, refused):
+    first, second, third = write_run(tmp_path, random_states(3))
+    refused("--weights=3,1,2", third, first, second, status=2, says="they become: 1,2,3")
+
+
+def test_a_model_in_the_hub_cache_is_its_main_revision(tmp_path, mount):
+    states, models = random_states(3), [tmp_path / "models--org--a", tmp_path / "models--org--b"]
+    for model, state, revision in zip(models, states, ["a" * 38 + "99", "b" * 38 + "11"]):
+        write_folder(model / "snapshots" / revision, state)
+        write_folder(model / "snapshots" / ("c" * 40), states[2])
+        (model / "refs").mkdir()
+        (model / "refs/main").write_text(revision)
+    view = mount("--weights=1,3", *models)
+    assert view.steps() == [None, None]
+    assert_same(load(view), average_states(states[:2], [1, 3]))

@@ -187,3 +187,9 @@ def test_wrong_use(sweep, view, tmp_path):
     (tmp_path / "r.tsv").write_text("my notes\n")
     assert "not a results file" in sweep(*SAVED, view, *SCORE, status=1).stderr
     assert (tmp_path / "r.tsv").read_text() == "my notes\n"
+
+
+def test_numbers_in_the_views_own_path_are_no_score(sweep, view):
+    plain = sweep("--min", view, "@last:1", "@last:2", *SCORE)
+    chatty = sweep("--min", view, "@last:1", "@last:2", "--", "sh", "-c", "./score.sh {}; echo finished {}")
+    assert ranking(chatty.stdout) == ranking(plain.stdout) == [("@last:2", 0.25), ("@last:1", 2)]

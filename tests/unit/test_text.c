@@ -24,6 +24,7 @@ START_TEST(steps_are_read_from_names) {
         {"epoch-5", 5, 5},
         {"checkpoint_3_500.pt", 500, 500},
         {"model_500.pth.tar", NO_STEP, 500},
+        {"9f3c00aa9f3c00aa9f3c00aa9f3c00aaffff0099", NO_STEP, NO_STEP},
         {"logs-7", NO_STEP, 7},
         {"checkpoint-0.53.pt", NO_STEP, NO_STEP},
         {"step-99999999999999999999", NO_STEP, NO_STEP},
