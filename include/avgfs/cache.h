@@ -19,6 +19,8 @@ typedef Error *(*CacheFill)(void *context, uint8_t *data, size_t size);
 
 /* NULL without memory. */
 Cache *cache_new(uint64_t budget);
+/* Beyond this many bytes of entries that were read through, a new entry takes the place of one. Only before use. */
+void cache_limit_spent(Cache *cache, uint64_t bytes);
 void cache_free(Cache *cache);
 /* A number that this cache never gives out again. */
 uint64_t cache_new_owner(Cache *cache);

@@ -20,7 +20,7 @@ struct CacheEntry {
     uint8_t *data;
     size_t size, used;
     unsigned pins;
-    bool is_filling;
+    bool is_filling, is_spent;
     Error *failure;
 };
 
@@ -31,19 +31,25 @@ struct Cache {
     size_t bucket_count, entry_count;
     /* The kernel keeps the pages that it was served, so what was read through goes before what is still awaited. */
     Link spent, awaited;
-    uint64_t budget, last_owner, unpinned_bytes;
+    uint64_t budget, last_owner, unpinned_bytes, spent_bytes, spent_budget;
     CacheCounts counts;
 };
 
 static void list_remove(Cache *cache, CacheEntry *entry) {
     Link *link = &entry->link;
     cache->unpinned_bytes -= entry->size + ENTRY_OVERHEAD;
+    cache->spent_bytes -= entry->is_spent ? entry->size : 0;
     link->older->newer = link->newer;
     link->newer->older = link->older;
 }
 
-static void list_add_newest(Cache *cache, Link *list, CacheEntry *entry) {
-    Link *link = &entry->link;
+static void list_add_newest(Cache *cache, CacheEntry *entry) {
+    entry->is_spent = entry->used >= entry->size;
+    if (entry->is_spent) {
+        entry->used = 0;
+        cache->spent_bytes += entry->size;
+    }
+    Link *link = &entry->link, *list = entry->is_spent ? &cache->spent : &cache->awaited;
     cache->unpinned_bytes += entry->size + ENTRY_OVERHEAD;
     *link = (Link){list->older, list};
     list->older->newer = link;
@@ -64,8 +70,12 @@ Cache *cache_new(uint64_t budget) {
     cache->bucket_count = FIRST_BUCKETS;
     cache->spent = (Link){&cache->spent, &cache->spent};
     cache->awaited = (Link){&cache->awaited, &cache->awaited};
-    cache->budget = budget;
+    cache->budget = cache->spent_budget = budget;
     return cache;
+}
+
+void cache_limit_spent(Cache *cache, uint64_t bytes) {
+    cache->spent_budget = bytes;
 }
 
 static void free_chain(CacheEntry *entry) {
@@ -125,19 +135,21 @@ static void forget(Cache *cache, CacheEntry *entry) {
     cache->counts.bytes -= entry->size + ENTRY_OVERHEAD;
 }
 
-/* Returns the evicted entries as a chain, to be freed outside the lock. */
-static CacheEntry *trim(Cache *cache) {
-    CacheEntry *evicted = NULL;
+/* Evicted entries are chained, to be freed outside the lock. */
+static CacheEntry *evict_oldest(Cache *cache, CacheEntry *evicted) {
+    CacheEntry *oldest =
+        (CacheEntry *)(cache->spent.newer != &cache->spent ? cache->spent.newer : cache->awaited.newer);
+    list_remove(cache, oldest);
+    forget(cache, oldest);
+    cache->counts.evictions++;
+    oldest->chain = evicted;
+    return oldest;
+}
+
+static CacheEntry *trim(Cache *cache, CacheEntry *evicted) {
     /* Large pinned chunks must not leave blocks without any room, or each would be computed again for every read. */
-    while (cache->counts.bytes > cache->budget && cache->unpinned_bytes > cache->budget / 2) {
-        Link *list = cache->spent.newer != &cache->spent ? &cache->spent : &cache->awaited;
-        CacheEntry *oldest = (CacheEntry *)list->newer;
-        list_remove(cache, oldest);
-        forget(cache, oldest);
-        cache->counts.evictions++;
-        oldest->chain = evicted;
-        evicted = oldest;
-    }
+    while (cache->counts.bytes > cache->budget && cache->unpinned_bytes > cache->budget / 2)
+        evicted = evict_oldest(cache, evicted);
     return evicted;
 }
 
@@ -170,7 +182,7 @@ static Error *fill_entry(Cache *cache, CacheEntry *entry, CacheFill fill, void *
     cache->counts.bytes += entry->size + ENTRY_OVERHEAD;
     if (++cache->entry_count > cache->bucket_count)
         grow_table(cache);
-    CacheEntry *evicted = trim(cache);
+    CacheEntry *evicted = trim(cache, cache->spent_bytes > cache->spent_budget ? evict_oldest(cache, NULL) : NULL);
     pthread_mutex_unlock(&cache->lock);
 
     entry->data = take_buffer(evicted, entry->size);
@@ -234,11 +246,8 @@ void cache_release(Cache *cache, CacheEntry *entry, size_t used) {
     if (--entry->pins == 0 && entry->failure) {
         unwanted = entry;
     } else if (entry->pins == 0) {
-        bool is_spent = entry->used >= entry->size;
-        if (is_spent)
-            entry->used = 0;
-        list_add_newest(cache, is_spent ? &cache->spent : &cache->awaited, entry);
-        unwanted = trim(cache);
+        list_add_newest(cache, entry);
+        unwanted = trim(cache, NULL);
     }
     pthread_mutex_unlock(&cache->lock);
     free_chain(unwanted);

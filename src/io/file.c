@@ -77,8 +77,11 @@ static Error *file_borrow(const Bytes *bytes, Reading *reading, uint64_t offset,
     return NULL;
 }
 
+/* Faults in a mapping read ahead by themselves, into large pages. Advice reads into small ones, which is slower. */
 static void file_advise(const Bytes *bytes, uint64_t offset, uint64_t length) {
-    posix_fadvise(((const File *)bytes)->descriptor, (off_t)offset, (off_t)length, POSIX_FADV_WILLNEED);
+    File *file = (File *)bytes;
+    if (!file->may_map || map_once(file) == MAP_FAILED)
+        posix_fadvise(file->descriptor, (off_t)offset, (off_t)length, POSIX_FADV_WILLNEED);
 }
 
 void file_init(File *file, const char *name, int descriptor, const struct stat *status, bool is_held) {

@@ -33,7 +33,8 @@ typedef struct {
     __m256i spread;   /* the largest e, shifted to the exponent's place; if is_whole */
     __m256 divisor;   /* if is_whole */
     __m256 tolerance; /* the radius is this times M */
-    bool is_whole;    /* the weights are whole numbers and the sum is divided; otherwise they include the divisor */
+    bool is_whole;    /* the weights are whole multiples of a power of two; otherwise they include the divisor */
+    bool divides;     /* if is_whole; a divisor that is a power of two goes into the weights, exactly */
     float weights[MAX_TERMS];
 } Plan;
 
@@ -66,8 +67,9 @@ AVX2 static bool plan_whole_weights(const KernelJob *job, double total, Plan *pl
     }
     if (job->divisor >= lowest_bit(job->divisor) * (1 << WHOLE_BITS))
         return false;
+    plan->divides = job->divisor != lowest_bit(job->divisor);
     for (size_t term = 0; term < job->term_count; term++)
-        plan->weights[term] = (float)(job->weights[term] / unit);
+        plan->weights[term] = (float)(job->weights[term] / (plan->divides ? unit : job->divisor));
     int precision = job->out_dtype == DTYPE_F16 ? 11 : 8, weight_bits = 0;
     while (total > unit * (1 << weight_bits))
         weight_bits++;
@@ -122,16 +124,18 @@ AVX2 INLINE __m256i narrow_end(DType dtype, __m256 a, __m256 b) {
                                   _mm256_add_epi32(_mm256_castps_si256(b), half));
 }
 
-AVX2 INLINE void partial_add(DType dtype, bool is_whole, Partial *partial, const uint8_t *at, __m256 weight) {
+AVX2 INLINE void partial_add(DType dtype, bool is_whole, bool is_first, Partial *partial, const uint8_t *at,
+                             __m256 weight) {
     __m256i bits = load_256(at), magnitude = bits & splat_16(0x7FFF);
     /* Converting from memory saves a shuffle. */
     Floats x = dtype == DTYPE_F16 ? (Floats){_mm256_cvtph_ps(load_128(at)), _mm256_cvtph_ps(load_128(at + 16))}
                                   : widen(dtype, bits);
     partial->sum.a = _mm256_fmadd_ps(weight, x.a, partial->sum.a);
     partial->sum.b = _mm256_fmadd_ps(weight, x.b, partial->sum.b);
-    partial->largest = _mm256_max_epu16(partial->largest, magnitude);
+    __m256i less_one = _mm256_add_epi16(magnitude, _mm256_set1_epi16(-1));
+    partial->largest = is_first ? magnitude : _mm256_max_epu16(partial->largest, magnitude);
     if (is_whole)
-        partial->smallest = _mm256_min_epu16(partial->smallest, _mm256_add_epi16(magnitude, _mm256_set1_epi16(-1)));
+        partial->smallest = is_first ? less_one : _mm256_min_epu16(partial->smallest, less_one);
 }
 
 AVX2 INLINE void partial_merge(bool is_whole, Partial *partial, const Partial *other) {
@@ -173,7 +177,8 @@ AVX2 INLINE bool partial_finish(DType dtype, bool is_whole, const Plan *plan, co
     Floats q = partial->sum;
     __m256i exact = is_zero(is_whole ? inexactness(dtype, plan, partial) : partial->largest);
     if (is_whole) {
-        q = (Floats){q.a / plan->divisor, q.b / plan->divisor};
+        if (plan->divides)
+            q = (Floats){q.a / plan->divisor, q.b / plan->divisor};
         store_256(out, narrow(dtype, q));
         if (all_lanes(exact))
             return true;
@@ -194,33 +199,35 @@ typedef struct {
 } Tile;
 
 /* Adds a group of terms to what earlier groups carried, a cache line of each at a time. The last writes the output. */
-AVX2 INLINE void add_group(DType dtype, bool is_whole, KernelJob job, const Plan *plan, size_t first, Tile *tile) {
-    size_t last = min_u64(first + GROUP_TERMS, job.term_count);
+AVX2 INLINE void add_group(DType dtype, bool is_whole, const KernelJob *job, const Plan *plan, size_t first,
+                           size_t count, Tile *tile) {
+    const uint8_t *inputs[GROUP_TERMS];
+    __m256 weights[GROUP_TERMS];
+    for (size_t term = 0; term < count; term++) {
+        inputs[term] = job->inputs[first + term];
+        weights[term] = _mm256_set1_ps(plan->weights[first + term]);
+    }
+    uint8_t *out = first + count == job->term_count ? job->out : NULL;
     Partial *carried = tile->carried;
     __m256 zero = _mm256_set1_ps(-0.0F);
-    for (size_t index = tile->start, end = tile->end; index < end; index += STEP, carried += 2) {
-        Partial low = {{zero, zero}, _mm256_setzero_si256(), _mm256_set1_epi16(-1)}, high = low;
-        for (size_t term = first; term < last; term++) {
-            const uint8_t *at = (const uint8_t *)job.inputs[term] + 2 * index;
-            __m256 weight = _mm256_set1_ps(plan->weights[term]);
-            prefetch_ahead(at);
-            partial_add(dtype, is_whole, &low, at, weight);
-            partial_add(dtype, is_whole, &high, at + 2 * LANES, weight);
+    for (size_t line = tile->start, end = tile->end; line < end; line += STEP) {
+#pragma GCC unroll 2
+        for (size_t half = 0; half < 2; half++, carried++) {
+            size_t index = line + half * LANES;
+            Partial partial = {{zero, zero}, _mm256_setzero_si256(), _mm256_set1_epi16(-1)};
+#pragma GCC unroll 4
+            for (size_t term = 0; term < count; term++) {
+                if (half == 0)
+                    prefetch_ahead(inputs[term] + 2 * index);
+                partial_add(dtype, is_whole, term == 0, &partial, inputs[term] + 2 * index, weights[term]);
+            }
+            if (first > 0)
+                partial_merge(is_whole, &partial, carried);
+            if (!out)
+                *carried = partial;
+            else if (!partial_finish(dtype, is_whole, plan, &partial, out + 2 * index))
+                tile->unproven[tile->unproven_count++] = index;
         }
-        if (first > 0) {
-            partial_merge(is_whole, &low, &carried[0]);
-            partial_merge(is_whole, &high, &carried[1]);
-        }
-        if (last < job.term_count) {
-            carried[0] = low;
-            carried[1] = high;
-            continue;
-        }
-        uint8_t *out = (uint8_t *)job.out + 2 * index;
-        if (!partial_finish(dtype, is_whole, plan, &low, out))
-            tile->unproven[tile->unproven_count++] = index;
-        if (!partial_finish(dtype, is_whole, plan, &high, out + 2 * LANES))
-            tile->unproven[tile->unproven_count++] = index + LANES;
     }
 }
 
@@ -233,8 +240,13 @@ AVX2 INLINE size_t mix_tiles(DType dtype, bool is_whole, const KernelJob *job, c
         tile.start = tile.end;
         tile.end = min_u64(tile.start + TILE, end);
         tile.unproven_count = 0;
-        for (size_t first = 0; first < job->term_count; first += GROUP_TERMS)
-            add_group(dtype, is_whole, *job, plan, first, &tile);
+        for (size_t first = 0; first < job->term_count; first += GROUP_TERMS) {
+            /* With a constant count the loop over terms is unrolled, and pointers and weights stay in registers. */
+            if (first + GROUP_TERMS <= job->term_count)
+                add_group(dtype, is_whole, job, plan, first, GROUP_TERMS, &tile);
+            else
+                add_group(dtype, is_whole, job, plan, first, job->term_count - first, &tile);
+        }
         for (size_t i = 0; i < tile.unproven_count; i++)
             avx2_mix_wide(job, tile.unproven[i], tile.unproven[i] + LANES);
     }

@@ -10,7 +10,7 @@
 #define INLINE static inline __attribute__((always_inline))
 
 /* A vector kernel takes a tile's terms a group at a time: more streams than this defeat the CPU's prefetcher. */
-#define GROUP_TERMS 8
+#define GROUP_TERMS 4
 
 /* A binary64 value is rounded to odd by dropping these bits, and setting the next if any was set. The 13 bits that
  * remain pass through float32 unharmed, even where bfloat16 is subnormal, and being two more than float16 has, they

@@ -10,6 +10,9 @@
 #include <unistd.h>
 
 #define DEFAULT_BUDGET (256 * MIB)
+/* Linux keeps what it was served, so unless the user gives memory for the purpose, a block that was read through is
+ * worth less than its buffer, which is mapped already and still in the CPU's cache. */
+#define DEFAULT_SPENT_BUDGET (2 * MIB)
 
 static size_t usable_cpus(void) {
     cpu_set_t cpus;
@@ -55,6 +58,8 @@ Error *engine_new(const Options *options, Engine **made) {
         engine_free(engine);
         return error_no_memory();
     }
+    if (!options_has(options, OPTION_CACHE))
+        cache_limit_spent(engine->cache, DEFAULT_SPENT_BUDGET);
     *made = engine;
     return NULL;
 }

@@ -129,8 +129,11 @@ Error *prefetcher_start(Engine *engine) {
         return error_no_memory();
     pthread_mutex_init(&prefetcher->lock, NULL);
     pthread_cond_init(&prefetcher->has_work, NULL);
+    /* The loader and the kernel's own readahead keep two CPUs busy, so only further ones can gain by computing ahead.
+     */
+    size_t spare = wanted > 2 ? wanted - 2 : 0;
     prefetcher->compute_ahead =
-        min_u64(4 * MIX_BLOCK_BYTES * wanted, engine->budget / 16 / MIX_BLOCK_BYTES * MIX_BLOCK_BYTES);
+        min_u64(4 * MIX_BLOCK_BYTES * spare, engine->budget / 16 / MIX_BLOCK_BYTES * MIX_BLOCK_BYTES);
     engine->prefetcher = prefetcher;
     for (; prefetcher->worker_count < wanted; prefetcher->worker_count++) {
         errno = pthread_create(&prefetcher->workers[prefetcher->worker_count], NULL, work, prefetcher);

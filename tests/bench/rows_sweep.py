@@ -5,7 +5,7 @@ from pathlib import Path
 
 import dense
 import many
-from measure import MEMORY_BOUND, MIB
+from measure import MIB
 
 # The newest step and the length of each window.
 WINDOWS = [(8, length) for length in range(2, 9)] + [(7, 4), (6, 4), (5, 4)]
@@ -45,5 +45,7 @@ def row_new_views(bench):
             times.append(time.perf_counter() - start)
         bench.target("median time for a new view to appear", statistics.median(times) * 1000, "under", 50, "ms")
         bench.report("longest", max(times) * 1000, "ms")
-        bench.target("daemon's anonymous memory", view.memory() / MIB, "under", MEMORY_BOUND / MIB, "MiB")
+        # What avgfs(1) states for each view: 32 KiB, and for each tensor 400 bytes and 8 for each source.
+        bound = 1000 * (32768 + 1000 * (400 + 8 * len(paths)))
+        bench.target("daemon's anonymous memory", view.memory() / MIB, "under", round(bound / MIB), "MiB")
         bench.report("descriptors gained", len(os.listdir(f"/proc/{view.pid}/fd")) - descriptors, "")

@@ -54,6 +54,17 @@ START_TEST(what_was_read_through_goes_before_what_is_awaited) {
 }
 END_TEST
 
+START_TEST(a_limit_on_spent_entries_spares_the_awaited) {
+    Trial trial = {.cache = cache_new(100 * SIZE)};
+    cache_limit_spent(trial.cache, 2 * SIZE);
+    for (uint64_t number = 0; number < 20; number++)
+        touch(&trial, number, number < 10 ? 0 : SIZE);
+    for (uint64_t number = 0; number < 20; number++)
+        ck_assert(cache_holds(trial.cache, key(number)) == (number < 10 || number >= 17));
+    cache_free(trial.cache);
+}
+END_TEST
+
 START_TEST(a_pinned_entry_outlives_any_budget) {
     Trial trial = {.cache = cache_new(0)};
     CacheEntry *pinned;
@@ -105,6 +116,6 @@ START_TEST(a_failure_reaches_every_waiter_and_is_not_kept) {
 }
 END_TEST
 
-UNIT_MAIN(the_least_recently_used_goes_first, what_was_read_through_goes_before_what_is_awaited,
-          a_pinned_entry_outlives_any_budget, many_readers_share_one_fill,
-          a_failure_reaches_every_waiter_and_is_not_kept)
+UNIT_MAIN(a_limit_on_spent_entries_spares_the_awaited, the_least_recently_used_goes_first,
+          what_was_read_through_goes_before_what_is_awaited, a_pinned_entry_outlives_any_budget,
+          many_readers_share_one_fill, a_failure_reaches_every_waiter_and_is_not_kept)
