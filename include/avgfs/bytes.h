@@ -64,7 +64,7 @@ void reading_cleanup(Reading **reading);
 Cache *reading_cache(const Reading *reading);
 /* Each slot keeps the last decoded chunk read in it, even beyond the cache's budget. A mix gives each term a slot. */
 MUST_USE Error *reading_use_slot(Reading *reading, size_t slot);
-/* Lets go of the chunks that the slots hold. */
+/* Lets go of the chunks that the slots hold, and of the scratch buffers. */
 void reading_drop_chunks(Reading *reading);
 /* Fails if a file that was read since the last call has changed. Nothing read may be shown before this passes. */
 MUST_USE Error *reading_verify(Reading *reading);
@@ -74,5 +74,12 @@ MUST_USE Error *reading_finish(Reading *reading, Error *error);
 uint64_t reading_take_count(Reading *reading);
 
 /* A buffer for each purpose, 64-aligned and reused. Growing it loses its content. NULL without memory. */
-typedef enum { SCRATCH_TERMS, SCRATCH_POINTERS, SCRATCH_CLIPPED, SCRATCH_SPAN, SCRATCH_KINDS } ScratchKind;
+typedef enum {
+    SCRATCH_TERMS,
+    SCRATCH_POINTERS,
+    SCRATCH_CLIPPED,
+    SCRATCH_SPAN,
+    SCRATCH_ENCODED,
+    SCRATCH_KINDS
+} ScratchKind;
 void *reading_scratch(Reading *reading, ScratchKind kind, size_t size);

@@ -108,17 +108,15 @@ Error *codec_decode(Codec codec, const void *input, size_t input_size, void *out
 Error *codec_decode_bytes(Codec codec, const Bytes *input, Reading *reading, void *out, size_t size) {
     if (input->size > codec_bound(size))
         return damaged(codec, "it is far longer than what it should hold");
-    void *encoded = malloc(max_u64(input->size, 1));
+    void *encoded = reading_scratch(reading, SCRATCH_ENCODED, input->size);
     if (!encoded)
         return error_no_memory();
     size_t made = 0;
-    Error *error = bytes_read(input, reading, 0, input->size, encoded);
-    if (!error)
-        error = codec_decode(codec, encoded, input->size, out, size, &made);
-    free(encoded);
-    if (!error && made != size)
+    TRY(bytes_read(input, reading, 0, input->size, encoded));
+    TRY(codec_decode(codec, encoded, input->size, out, size, &made));
+    if (made != size)
         return error_new("the %s data decodes to %zu bytes, not %zu", codec_name(codec), made, size);
-    return error;
+    return NULL;
 }
 
 typedef struct {

@@ -79,8 +79,6 @@ void reading_free(Reading *reading) {
     if (borrower == reading)
         borrower = NULL;
     reading_drop_chunks(reading);
-    for (size_t i = 0; i < SCRATCH_KINDS; i++)
-        free(reading->scratch[i]);
     free(reading->touches);
     free(reading->slots);
     free(reading);
@@ -98,6 +96,8 @@ void *reading_scratch(Reading *reading, ScratchKind kind, size_t size) {
     if (reading->scratch[kind] && size <= reading->scratch_size[kind])
         return reading->scratch[kind];
     free(STEAL(reading->scratch[kind]));
+    /* Compressed chunks differ a little in size, and a new buffer costs a fault for each page. */
+    size += size / 16;
     reading->scratch_size[kind] = size;
     if (posix_memalign(&reading->scratch[kind], 64, size ? size : 1) != 0)
         reading->scratch[kind] = NULL;
@@ -187,6 +187,8 @@ static void empty_slot(Reading *reading, Slot *slot) {
 void reading_drop_chunks(Reading *reading) {
     for (size_t i = 0; i < reading->slot_count; i++)
         empty_slot(reading, &reading->slots[i]);
+    for (size_t i = 0; i < SCRATCH_KINDS; i++)
+        free(STEAL(reading->scratch[i]));
 }
 
 typedef struct {

@@ -147,6 +147,13 @@ static void settle_ties(Planner *planner) {
     planner->slots.count = kept;
 }
 
+/* Sources nearly always list their tensors in one order, and a look there spares a hash and a cache miss. */
+static Slot *find_by_id(const Planner *planner, const Exposed *exposed, size_t position) {
+    Slot *slot = position < planner->slots.count ? planner->slots.items[position] : NULL;
+    bool is_it = slot && slot->exposed.role == ROLE_WEIGHT && string_equal(slot->exposed.id, exposed->id);
+    return is_it ? slot : map_get(&planner->weights_by_id, exposed->id);
+}
+
 static Slot *find_by_plain_id(const Pairing *pairing, Arena *arena, const Map *own_ids, const Exposed *exposed) {
     const char *id = plain_id(arena, exposed);
     void *slot = map_get(&pairing->slots_by_plain_id, id);
@@ -204,7 +211,7 @@ static Error *pair_source(Pairing *pairing, size_t source, bool *has_root) {
     FOR_EACH (exposed, exposure) {
         if (!is_wanted(pairing, exposed))
             continue;
-        Slot *slot = map_get(&planner->weights_by_id, exposed->id);
+        Slot *slot = find_by_id(planner, exposed, (size_t)(exposed - exposure.items));
         if (slot && !slot->entries[source])
             slot->entries[source] = exposed->entry;
         else

@@ -24,8 +24,9 @@ static size_t usable_cpus(void) {
 static void bound_allocator(void) {
 #ifdef M_ARENA_MAX
     mallopt(M_ARENA_MAX, 1);
-    mallopt(M_MMAP_THRESHOLD, 512 * KIB);
-    mallopt(M_TRIM_THRESHOLD, 8 * MIB);
+    /* Above the codecs' own temporary buffers, which would otherwise be mapped afresh for each chunk. */
+    mallopt(M_MMAP_THRESHOLD, 4 * MIB);
+    mallopt(M_TRIM_THRESHOLD, 16 * MIB);
 #endif
 }
 

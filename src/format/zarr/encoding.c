@@ -57,15 +57,17 @@ static uint64_t encoded_bound(unsigned steps, uint64_t size) {
 typedef struct {
     uint8_t *data;
     size_t size;
+    bool is_owned;
 } Buffer;
 
 static void buffer_cleanup(Buffer *buffer) {
-    free(buffer->data);
+    if (buffer->is_owned)
+        free(buffer->data);
 }
 
 static Error *decompress_buffer(Codec codec, Buffer *buffer, size_t capacity) {
     AUTO(buffer) Buffer encoded = *buffer;
-    buffer->data = malloc(capacity);
+    *buffer = (Buffer){malloc(capacity), 0, true};
     if (!buffer->data)
         return error_no_memory();
     return codec_decode(codec, encoded.data, encoded.size, buffer->data, capacity, &buffer->size);
@@ -79,7 +81,7 @@ Error *zarr_pipeline_decode(const ZarrPipeline *pipeline, const Bytes *file, Rea
                             uint8_t *out, size_t size) {
     if (range.length > encoded_bound(pipeline->count, size))
         return error_new("it holds %" PRIu64 " bytes, far more than a chunk of %zu needs", range.length, size);
-    AUTO(buffer) Buffer buffer = {malloc(max_u64(range.length, 1)), range.length};
+    AUTO(buffer) Buffer buffer = {reading_scratch(reading, SCRATCH_ENCODED, range.length), range.length, false};
     if (!buffer.data)
         return error_no_memory();
     TRY(bytes_read(file, reading, range.offset, range.length, buffer.data));
