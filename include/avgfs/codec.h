@@ -18,14 +18,9 @@ uint64_t codec_bound(uint64_t size);
 /* Decodes all of the input. *size is what came of it; more than capacity is an error. */
 MUST_USE Error *codec_decode(Codec codec, const void *input, size_t input_size, void *out, size_t capacity,
                              size_t *size);
-/* Decodes a whole byte source, which must give exactly size bytes. Fit for a Decode. */
-MUST_USE Error *codec_decode_bytes(Codec codec, const Bytes *input, Reading *reading, void *out, size_t size);
 
 /* The first size bytes of a zstd stream, decoding little more than those. *got is less if the stream ends sooner. */
 MUST_USE Error *codec_zstd_head(const Bytes *input, Reading *reading, void *out, size_t size, size_t *got);
-/* The decoded size of a zstd stream, whose headers need not hold it. This decodes it all, in little memory. More than
- * limit bytes are refused. */
-MUST_USE Error *codec_zstd_size(const Bytes *input, Reading *reading, uint64_t limit, uint64_t *size);
 
 /* The Castagnoli checksum, which zlib's crc32 is not. */
 uint32_t codec_crc32c(const void *data, size_t size);

@@ -95,7 +95,6 @@ static inline bool options_has(const Options *options, OptionId id) {
 }
 
 const OptionInfo *option_info(OptionId id);
-bool option_exists(const char *name);
 /* An unknown name is a usage error that suggests the nearest. "_" may stand for "-". */
 MUST_USE Error *option_find(const char *name, OptionId *id);
 /* value is NULL for a flag, or "true" or "false". It is copied. */

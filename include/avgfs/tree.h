@@ -59,7 +59,6 @@ Tree *tree_new(Arena *arena);
 MUST_USE Error *tree_add_file(Tree *tree, const char *path, const VFile *file);
 MUST_USE Error *tree_add_text(Tree *tree, const char *path, const char *text, size_t length);
 MUST_USE Error *tree_add_copy(Tree *tree, const char *path, const Bytes *bytes);
-MUST_USE Error *tree_add_folder(Tree *tree, const char *path);
 /* The folder may hold ordinary files too. */
 MUST_USE Error *tree_add_computed(Tree *tree, const char *folder, const Computed *computed);
 bool tree_has(const Tree *tree, const char *path);

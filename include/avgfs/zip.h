@@ -25,7 +25,7 @@ MUST_USE Error *zip_read_directory(Arena *arena, const Bytes *bytes, Reading *re
  * points into arena and the archive's bytes, and nowhere else. */
 MUST_USE Error *zip_member_bytes(Arena *arena, const ZipArchive *archive, const ZipMember *member, Reading *reading,
                                  const Bytes **bytes);
-/* Every file of the archive. Of a repeated name, the last counts. */
+/* Every file of the archive, less a folder that holds them all. Of a repeated name, the last counts. */
 MUST_USE Error *zip_read_store(Arena *arena, const Bytes *bytes, Reading *reading, Store **store);
 
 /* Writes stored members whose data is 64-aligned. Start with {.out = file, .directory = {.arena = scratch}}, where

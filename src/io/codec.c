@@ -105,20 +105,6 @@ Error *codec_decode(Codec codec, const void *input, size_t input_size, void *out
     }
 }
 
-Error *codec_decode_bytes(Codec codec, const Bytes *input, Reading *reading, void *out, size_t size) {
-    if (input->size > codec_bound(size))
-        return damaged(codec, "it is far longer than what it should hold");
-    void *encoded = reading_scratch(reading, SCRATCH_ENCODED, input->size);
-    if (!encoded)
-        return error_no_memory();
-    size_t made = 0;
-    TRY(bytes_read(input, reading, 0, input->size, encoded));
-    TRY(codec_decode(codec, encoded, input->size, out, size, &made));
-    if (made != size)
-        return error_new("the %s data decodes to %zu bytes, not %zu", codec_name(codec), made, size);
-    return NULL;
-}
-
 typedef struct {
     const Bytes *input;
     Reading *reading;
@@ -126,7 +112,7 @@ typedef struct {
     uint64_t offset;
     ZSTD_inBuffer pending;
     bool frame_ended;
-    uint8_t encoded[STREAM_BUFFER_BYTES], discarded[STREAM_BUFFER_BYTES];
+    uint8_t encoded[STREAM_BUFFER_BYTES];
 } ZstdStream;
 
 static void zstd_stream_cleanup(ZstdStream **stream) {
@@ -174,18 +160,4 @@ Error *codec_zstd_head(const Bytes *input, Reading *reading, void *out, size_t s
     TRY(zstd_stream_read(stream, &buffer));
     *got = buffer.pos;
     return NULL;
-}
-
-Error *codec_zstd_size(const Bytes *input, Reading *reading, uint64_t limit, uint64_t *size) {
-    AUTO(zstd_stream) ZstdStream *stream = NULL;
-    TRY(zstd_stream_open(input, reading, &stream));
-    for (*size = 0;;) {
-        ZSTD_outBuffer buffer = {stream->discarded, sizeof stream->discarded, 0};
-        TRY(zstd_stream_read(stream, &buffer));
-        *size += buffer.pos;
-        if (*size > limit)
-            return too_long(CODEC_ZSTD, limit);
-        if (buffer.pos < buffer.size)
-            return NULL;
-    }
 }

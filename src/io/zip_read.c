@@ -160,17 +160,30 @@ Error *zip_member_bytes(Arena *arena, const ZipArchive *archive, const ZipMember
     return NULL;
 }
 
+/* `zip -r` puts a store inside a folder, whose name would differ from one checkpoint to the next. */
+static size_t shared_folder_length(const ZipArchive *archive) {
+    const char *first = archive->members.count ? archive->members.items[0].name : "";
+    size_t length = strcspn(first, "/");
+    if (!first[length++])
+        return 0;
+    for (size_t i = 0; i < archive->members.count; i++)
+        if (strncmp(archive->members.items[i].name, first, length) != 0)
+            return 0;
+    return length;
+}
+
 Error *zip_read_store(Arena *arena, const Bytes *bytes, Reading *reading, Store **store) {
     AUTO(arena) Arena *scratch = arena_new();
     ZipArchive archive;
     TRY(zip_read_directory(scratch, bytes, reading, &archive));
+    size_t skipped = shared_folder_length(&archive);
     *store = store_for_archive(arena, bytes->name);
     FOR_EACH (member, archive.members) {
         if (string_ends(member->name, "/"))
             continue;
         const Bytes *contents;
         TRY(zip_member_bytes(arena, &archive, member, reading, &contents));
-        TRY_IN(store_add_member(*store, arena_string(arena, member->name), contents), "%s", bytes->name);
+        TRY_IN(store_add_member(*store, member->name + skipped, contents), "%s", bytes->name);
     }
     return NULL;
 }

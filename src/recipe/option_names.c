@@ -39,11 +39,6 @@ static size_t find_nearest(const char *name, OptionId *nearest) {
     return least;
 }
 
-bool option_exists(const char *name) {
-    OptionId id;
-    return find_nearest(name, &id) == 0;
-}
-
 Error *option_find(const char *name, OptionId *id) {
     *id = 0;
     if (find_nearest(name, id) == 0)

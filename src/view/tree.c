@@ -99,11 +99,6 @@ Error *tree_add_copy(Tree *tree, const char *path, const Bytes *bytes) {
     return tree_add_file(tree, path, &file);
 }
 
-Error *tree_add_folder(Tree *tree, const char *path) {
-    Item *item;
-    return make_item(tree, path, &item);
-}
-
 Error *tree_add_computed(Tree *tree, const char *folder, const Computed *computed) {
     Item *item;
     TRY(make_item(tree, folder, &item));

@@ -63,7 +63,7 @@ static Error *read_member(Arena *arena, ReadStore read_store, Text archive, cons
     Store *store;
     const Bytes *bytes;
     TRY(read_store(arena, bytes_memory(arena, "archive", archive.data, archive.length), reading, &store));
-    TRY(store_open(store, name, &bytes));
+    TRY(store_open(store, read_store == zip_read_store ? name + strlen("a/") : name, &bytes));
     return bytes_load(arena, bytes, reading, KIB, content);
 }
 

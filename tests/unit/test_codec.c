@@ -62,8 +62,9 @@ static void expect_error(Error *error, const char *words) {
 }
 
 static Error *decode(Codec codec, Sample *sample, size_t encoded_size, size_t size) {
-    MemoryBytes input = bytes_of_memory("sample", sample->encoded, encoded_size);
-    return codec_decode_bytes(codec, &input.bytes, NULL, sample->out, size);
+    size_t made = 0;
+    TRY(codec_decode(codec, sample->encoded, encoded_size, sample->out, size, &made));
+    return made == size ? NULL : error_new("it decodes to %zu bytes", made);
 }
 
 START_TEST(each_codec_gives_exactly_the_size_or_fails) {
@@ -93,22 +94,18 @@ START_TEST(frames_and_members_may_follow_one_another) {
 }
 END_TEST
 
-START_TEST(a_zstd_stream_is_measured_and_peeked) {
+START_TEST(a_zstd_stream_is_peeked) {
     AUTO(arena) Arena *arena = arena_new();
     Sample *sample = sample_new(arena, CODEC_ZSTD);
     MemoryBytes input = bytes_of_memory("sample", sample->encoded, sample->size);
-    uint64_t size = 0;
     size_t got = 0;
-    ck_assert_ptr_null(codec_zstd_size(&input.bytes, NULL, PLAIN_BYTES, &size));
-    ck_assert_uint_eq(size, PLAIN_BYTES);
-    expect_error(codec_zstd_size(&input.bytes, NULL, PLAIN_BYTES - 1, &size), "more than");
     ck_assert_ptr_null(codec_zstd_head(&input.bytes, NULL, sample->out, 1000, &got));
     ck_assert_uint_eq(got, 1000);
     ck_assert_mem_eq(sample->out, sample->plain, 1000);
     ck_assert_ptr_null(codec_zstd_head(&input.bytes, NULL, sample->out, ROOM, &got));
     ck_assert_uint_eq(got, PLAIN_BYTES);
     input = bytes_of_memory("sample", sample->encoded, sample->size - 1);
-    expect_error(codec_zstd_size(&input.bytes, NULL, ROOM, &size), "cut short");
+    expect_error(codec_zstd_head(&input.bytes, NULL, sample->out, ROOM, &got), "cut short");
 }
 END_TEST
 
@@ -122,4 +119,4 @@ START_TEST(crc32c_matches_published_values) {
 END_TEST
 
 UNIT_MAIN(each_codec_gives_exactly_the_size_or_fails, frames_and_members_may_follow_one_another,
-          a_zstd_stream_is_measured_and_peeked, crc32c_matches_published_values)
+          a_zstd_stream_is_peeked, crc32c_matches_published_values)

@@ -55,7 +55,6 @@ typedef struct {
     Arena *scratch;
     WeightFile *file;
     uint64_t data_start;
-    Map names;
     VEC(Found) found;
 } Header;
 
@@ -102,9 +101,9 @@ static Error *read_tensor(Header *header, const char *name, const cJSON *item) {
 
 static Error *read_member(void *context, const char *name, Span value) {
     Header *header = context;
-    if (map_put(header->scratch, &header->names, name, name))
-        return error_new("\"%s\" is listed twice", name);
     bool is_metadata = string_equal(name, METADATA);
+    if (is_metadata && header->file->detail)
+        return error_new("\"%s\" is listed twice", name);
     if (!is_metadata && header->found.count >= MAX_TENSORS)
         return error_new("more than the limit of 1,000,000 tensors");
     /* Member by member, since a tree of the whole header would be many times its size. */
@@ -125,6 +124,23 @@ static int compare_found(const void *left, const void *right) {
     return a->position < b->position ? -1 : 1;
 }
 
+/* The stock writer lists tensors in order of name and of offset, which spares a table and a sort. */
+static Error *sort_and_check_names(Header *header) {
+    bool has_sorted_names = true, has_sorted_data = true;
+    for (const Found *next = header->found.items + 1; next < header->found.items + header->found.count; next++) {
+        has_sorted_names &= strcmp(next[-1].entry.name, next->entry.name) < 0;
+        has_sorted_data &= compare_found(next - 1, next) < 0;
+    }
+    Map names = {0};
+    FOR_EACH (found, header->found) {
+        if (!has_sorted_names && map_put(header->scratch, &names, found->entry.name, found))
+            return error_new("\"%s\" is listed twice", found->entry.name);
+    }
+    if (!has_sorted_data)
+        qsort(header->found.items, header->found.count, sizeof(Found), compare_found);
+    return NULL;
+}
+
 static Error *read_file(Scan *scan, Part *part, WeightFile *file) {
     uint8_t prefix[LENGTH_BYTES];
     TRY(bytes_read(file->bytes, scan->reading, 0, sizeof prefix, prefix));
@@ -140,7 +156,7 @@ static Error *read_file(Scan *scan, Part *part, WeightFile *file) {
     TRY(json_each_member(scratch, (Span){text, length}, read_member, &header));
 
     if (header.found.count)
-        qsort(header.found.items, header.found.count, sizeof(Found), compare_found);
+        TRY(sort_and_check_names(&header));
     uint64_t end = 0;
     FOR_EACH (found, header.found) {
         if (found->begin != end)

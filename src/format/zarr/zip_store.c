@@ -2,8 +2,6 @@
 #include "avgfs/zarr.h"
 #include "avgfs/zip.h"
 
-#include <string.h>
-
 static bool zarr_zip_recognise(Scan *scan, const Bytes *bytes, const uint8_t *head) {
     if (!zip_recognise(head))
         return false;
@@ -15,35 +13,12 @@ static bool zarr_zip_recognise(Scan *scan, const Bytes *bytes, const uint8_t *he
         if (string_equal(name, ".zarray") || string_equal(name, "zarr.json"))
             return true;
     }
-    return false;
-}
-
-/* `zip -r` puts a store inside a folder, whose name would differ from one checkpoint to the next. */
-static size_t shared_folder_length(const ZipArchive *archive) {
-    const char *first = archive->members.count ? archive->members.items[0].name : "";
-    size_t length = strcspn(first, "/");
-    if (!first[length++])
-        return 0;
-    for (size_t i = 0; i < archive->members.count; i++)
-        if (strncmp(archive->members.items[i].name, first, length) != 0)
-            return 0;
-    return length;
+    /* If the system failed, unpacking will say so. */
+    return error && error_number(error);
 }
 
 static Error *zarr_zip_unpack(Scan *scan, const Bytes *bytes, Store **store) {
-    AUTO(arena) Arena *scratch = arena_new();
-    ZipArchive archive = {0};
-    TRY(zip_read_directory(scratch, bytes, scan->reading, &archive));
-    size_t skipped = shared_folder_length(&archive);
-    *store = store_for_archive(scan->arena, bytes->name);
-    FOR_EACH (member, archive.members) {
-        const Bytes *contents = NULL;
-        if (string_ends(member->name, "/"))
-            continue;
-        TRY(zip_member_bytes(scan->arena, &archive, member, scan->reading, &contents));
-        TRY(store_add_member(*store, member->name + skipped, contents));
-    }
-    return NULL;
+    return zip_read_store(scan->arena, bytes, scan->reading, store);
 }
 
 const Format zarr_zip_format = {
