@@ -2,6 +2,7 @@
 #pragma once
 
 #include "avgfs/channel.h"
+#include "avgfs/pages.h"
 #include "avgfs/session.h"
 
 #include <pthread.h>
@@ -14,6 +15,7 @@ typedef struct {
     gid_t group;
     pthread_mutex_t lock;
     struct Handle *handles; /* open files and folders */
+    ServedPages pages;      /* its fuse is set once there is one */
 } Filesystem;
 
 Filesystem filesystem_make(Session *session, struct fuse_conn_info_opts *tuning);

@@ -72,6 +72,7 @@ static Error *create_fuse_session(Arena *arena, Daemon *daemon) {
         daemon->fuse = fuse_session_new(&arguments, filesystem_operations(), sizeof(struct fuse_lowlevel_ops),
                                         &daemon->filesystem);
     }
+    daemon->filesystem.pages.fuse = daemon->fuse;
     fuse_opt_free_args(&arguments);
     return daemon->fuse ? NULL : built ? error_usage("libfuse refused the mount options") : error_no_memory();
 }

@@ -12,6 +12,7 @@ enum { BLOCK_BYTES = 4096, SECTOR_BYTES = 512, DOT_ENTRIES = 2, NANOSECONDS = 10
 typedef struct Handle {
     struct Handle *next, **link;
     View *view;
+    fuse_ino_t tracked; /* its inode, if its pages are */
     bool is_live;
     char *snapshot;
     size_t snapshot_length;
@@ -137,6 +138,8 @@ static Error *open_handle(Filesystem *filesystem, View *view, Node node, struct 
     }
     *handle = opened;
     handle->view = view_retain(view);
+    if (!info.is_live && pages_note_open(&filesystem->pages, inode_of(view, node), view_id(view), info.size))
+        handle->tracked = inode_of(view, node);
 
     pthread_mutex_lock(&filesystem->lock);
     handle->link = &filesystem->handles;
@@ -159,6 +162,8 @@ static void close_handle(Filesystem *filesystem, Handle *handle) {
     if (handle->next)
         handle->next->link = handle->link;
     pthread_mutex_unlock(&filesystem->lock);
+    if (handle->tracked)
+        pages_note_close(&filesystem->pages, handle->tracked);
     view_release(handle->view);
     free(handle->snapshot);
     free(handle);
@@ -274,7 +279,8 @@ static void on_statfs(fuse_req_t request, fuse_ino_t inode) {
 }
 
 Filesystem filesystem_make(Session *session, struct fuse_conn_info_opts *tuning) {
-    return (Filesystem){session, tuning, geteuid(), getegid(), PTHREAD_MUTEX_INITIALIZER, NULL};
+    return (Filesystem){
+        session, tuning, geteuid(), getegid(), PTHREAD_MUTEX_INITIALIZER, NULL, {.lock = PTHREAD_MUTEX_INITIALIZER}};
 }
 
 const struct fuse_lowlevel_ops *filesystem_operations(void) {

@@ -28,7 +28,13 @@ def row_ten_windows(bench):
             with bench.turn() as window:
                 dense.script(paths[newest - length : newest])(window)
 
-    times = bench.race({"avgfs": avgfs, "script, ten times": script}, paths, runs=1)
+    def ceiling(turn):
+        for _ in WINDOWS:
+            with bench.turn() as window:
+                dense.ceiling(bench.ceiling, paths[0])(window)
+
+    times = bench.race({"ceiling, ten times": ceiling, "avgfs": avgfs, "script, ten times": script}, paths, runs=3)
+    bench.report("the ceiling's speed against the script", times["script, ten times"] / times["ceiling, ten times"])
     bench.target("speed against the script", times["script, ten times"] / times["avgfs"], "at least", 2.5)
     bench.target("written to disk by the daemon", max(written), "at most", 0, "B")
 

@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 
-from checkpoints import load, random_states, write_files, write_run
+from checkpoints import load, random_states, write_files, write_run, write_sparse
 from compare import assert_same
 from oracle import average_states
 
@@ -108,3 +108,20 @@ def test_128_sources(tmp_path, mount):
     view = mount(tmp_path)
     assert_same(load(view), average_states(states))
     assert_same(load(view / "@last:100@weights:ramp"), average_states(states[28:], range(1, 101)))
+
+
+@pytest.mark.parametrize("options", [[], ["-s"]])
+def test_a_sweep_keeps_only_the_pages_that_are_in_use(tmp_path, mount, options):
+    view = mount(*options, *(write_sparse(tmp_path / f"step-{n}.safetensors", {"w": 20 << 20}) for n in range(4)))
+
+    def computed_for(name):
+        before = view.stats()["computed_bytes"]
+        assert not any((view / name / "averaged.safetensors").read_bytes()[-4096:])
+        time.sleep(0.1)  # RELEASE follows close.
+        return view.stats()["computed_bytes"] - before
+
+    with open(view / "@last:3/averaged.safetensors", "rb"):
+        assert all([computed_for(name) for name in ("", "@last:3", "@last:1", "@last:2")])
+        assert [computed_for(name) for name in ("", "@last:2")] == [0, 0]
+        assert computed_for("@last:3") == 0
+    assert computed_for("@last:1") > 0
