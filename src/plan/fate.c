@@ -203,8 +203,7 @@ static Error *combine_integers(Judge *judge, const Slot *slot, Output *output) {
     const char *reason;
     TRY(decide_integers(planner, slot, &op, &reason));
     for (size_t source = 0; op != MIX_COPY && source < planner->source_count; source++) {
-        const Ingredient *ingredient = &planner->recipe->ingredients.items[source];
-        for (size_t time = 0; slot->entries[source] && ingredient->weight != 0 && time < ingredient->times; time++)
+        if (slot->entries[source] && planner_weight(planner, source) != 0)
             add_term(judge, slot->entries[source]->tensor, 1, source);
     }
     if (!judge->terms.count)

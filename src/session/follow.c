@@ -27,10 +27,10 @@ static const char *window_name(Arena *arena, const Options *options, const Candi
         text_add(&name, weight == options->weighting.list.items ? "@weights:" : "_");
         text_double(&name, *weight);
     }
-    /* With every, the window is counted back from the newest step that it may use. */
-    int64_t first = window->items[0].step, last = window->items[window->count - 1].step;
-    if (options->every && (options->best || options->pick.count || options->steps.count))
+    /* An inherited every would count back from whatever is newest, and might pass these steps by. */
+    if (options->every)
         text_add(&name, "@every:1");
+    int64_t first = window->items[0].step, last = window->items[window->count - 1].step;
     if (name.length <= NAME_MAX)
         return name.data;
     return arena_format(arena, "@min-step:%" PRId64 "@max-step:%" PRId64, options->pick.count ? 0 : first, last);

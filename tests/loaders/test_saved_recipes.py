@@ -176,3 +176,10 @@ def test_a_recipe_of_version_1_still_opens(tmp_path, mount):
     assert list_tree(view) == ["soup.safetensors"]
     expected = {"w": torch.tensor([2.75, 5.5]).half(), "kept": torch.tensor([0.5]).half(), "count": torch.tensor(7)}
     assert_same(load(view), expected)
+
+
+def test_a_source_given_twice_is_reproduced_with_integers_too(tmp_path, mount):
+    first, second = write_files(tmp_path, [{"w": torch.tensor([1.0 * n]), "n": torch.tensor(n)} for n in (1, 4)])
+    view = mount("--ints=sum", first, first, second)
+    for shown in (view, mount(view / ".avgfs/recipe.json")):
+        assert_same(load(shown), {"w": torch.tensor([2.0]), "n": torch.tensor(5)})
