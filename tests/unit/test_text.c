@@ -90,7 +90,8 @@ START_TEST(an_edit_keeps_every_other_byte) {
 END_TEST
 
 static Error *ask_too_much(void *arena) {
-    return arena_array(arena, SIZE_MAX / 2, 4) ? NULL : error_new("unreachable");
+    arena_array(arena, SIZE_MAX / 2, 4);
+    return NULL;
 }
 
 START_TEST(a_guard_turns_exhaustion_into_an_error) {
