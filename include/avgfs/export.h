@@ -1,6 +1,7 @@
 /* Writing a view to disk. It is built in a hidden staging folder beside its destination, and then renamed. */
 #pragma once
 
+#include "avgfs/store.h"
 #include "avgfs/view.h"
 
 #include <signal.h>
@@ -16,7 +17,8 @@ typedef struct {
     const char *recipe;      /* its text */
     Strings sources;         /* never replaced */
     bool is_file, force;
-    uint64_t part, part_count; /* the count is 0 for a whole export */
+    uint64_t part, part_count;     /* the count is 0 for a whole export */
+    const VisitTimes *visit_times; /* of the view's sources */
     size_t threads;
     sigset_t stop_signals; /* blocked by the caller; the export gives up when one is pending */
     /* May be NULL. Called on the caller's thread. */
@@ -27,6 +29,7 @@ typedef struct {
 typedef struct {
     uint64_t parts_missing; /* the destination is complete if this is 0 */
     Strings foreign_parts;  /* staging folders for the same destination, but another recipe or count */
+    bool was_complete;      /* so nothing was written */
 } ExportResult;
 
 MUST_USE Error *export_run(Arena *arena, const Export *export, ExportResult *result);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "avgfs/options.h"
+#include "avgfs/store.h"
 #include "avgfs/view.h"
 
 typedef struct Session Session;
@@ -12,8 +13,9 @@ typedef struct {
     Strings sources; /* as typed */
     /* Absolute, with links resolved; NULL without a mount. Never scanned, and the start of the path in `latest`. */
     const char *mount_point;
-    bool shared;      /* other users can read the mount */
-    bool single_file; /* for export: show a folder's model as one file, without its side files */
+    bool shared;             /* other users can read the mount */
+    bool single_file;        /* for export: show a folder's model as one file, without its side files */
+    VisitTimes *visit_times; /* for export; or NULL */
     /* The command's text before and after its sources, quoted for a shell, to print it again in recipe order. */
     const char *command_head, *command_tail;
 } SessionRequest;

@@ -35,9 +35,18 @@ typedef struct {
     bool is_public; /* anyone may reach and read them all */
 } StoreFacts;
 
+/* Processes visited the same versions of files if no change that one saw is later than the start of another. */
+typedef struct {
+    int64_t started_ns;
+    _Atomic int64_t newest_change_ns;
+} VisitTimes;
+
+VisitTimes visit_times_start(void);
+
 typedef struct {
     bool shared;       /* other users can read the mount */
     const char *avoid; /* a mount point of ours, never to be touched; or NULL */
+    VisitTimes *times; /* kept up to date; or NULL */
 } StoreRules;
 
 MUST_USE Error *store_on_disk(Arena *arena, const char *folder, StoreRules rules, Store **store);

@@ -67,12 +67,13 @@ static void block_stop_signals(sigset_t *signals) {
 static void report(const Invocation *invocation, const Export *export, const ExportResult *result) {
     FOR_EACH (path, result->foreign_parts) {
         AUTO(error)
-        Error *warning = error_new("%s holds parts of another recipe or count, which will not join these\n"
+        Error *warning = error_new("%s holds parts of another recipe or count, or of sources that have since changed, "
+                                   "which will not join these\n"
                                    "If that export was given up, delete the folder.",
                                    *path);
         fprintf(stderr, "avgfs: warning: %s\n", error_message(warning));
     }
-    const char *label = "Wrote";
+    const char *label = result->was_complete ? "Already complete:" : "Wrote";
     if (result->parts_missing)
         label = arena_format(invocation->arena, "Part %" PRIu64 "/%" PRIu64 " is done; %" PRIu64 " more will complete",
                              export->part, export->part_count, result->parts_missing);
@@ -107,6 +108,9 @@ Error *command_export(Invocation *invocation) {
         return error_usage("follow needs a mount: an export is one fixed average");
     TRY(imply_format(invocation));
 
+    VisitTimes *times = NEW(arena, VisitTimes);
+    *times = visit_times_start();
+    export.visit_times = invocation->request.visit_times = times;
     AUTO(session) Session *session = NULL;
     TRY(session_open(&invocation->request, &session));
     AUTO(view) View *view = session_root(session);

@@ -95,7 +95,7 @@ static const char *marker_name(Arena *arena, uint64_t part) {
     return arena_format(arena, "done-%" PRIu64, part);
 }
 
-/* A marker holds the job in full, so that not even equal hashes mix two; then the part's CRCs and witnesses. */
+/* A marker holds the job in full, so that not even equal hashes mix two; then CRCs, witnesses and visit times. */
 static Error *write_marker(Arena *arena, const Export *export, const Manifest *manifest, const Text *job, int folder) {
     Text marker = {.arena = arena};
     text_append(&marker, job->data, job->length);
@@ -103,16 +103,19 @@ static Error *write_marker(Arena *arena, const Export *export, const Manifest *m
         text_little_endian(&marker, manifest->crcs[i], sizeof(uint32_t));
     for (size_t i = 0; i < COUNT_OF(manifest->witnesses); i++)
         text_little_endian(&marker, manifest->witnesses[i], sizeof(uint64_t));
+    text_little_endian(&marker, (uint64_t) export->visit_times->started_ns, sizeof(int64_t));
+    text_little_endian(&marker, (uint64_t) export->visit_times->newest_change_ns, sizeof(int64_t));
     const char *name = marker_name(arena, export->part), *draft = arena_format(arena, "draft-%" PRIu64, export->part);
     TRY(disk_write(folder, draft, marker.data, marker.length));
     return renameat(folder, draft, folder, name) ? error_system("cannot write %s", name) : disk_sync(folder, ".");
 }
 
-static Error *merge_marker(Manifest *manifest, const Text *job, int folder, uint64_t part) {
+static Error *merge_marker(Manifest *manifest, VisitTimes *times, const Text *job, int folder, uint64_t part) {
     AUTO(arena) Arena *arena = arena_new();
     Text marker = {.arena = arena};
     TRY(disk_read(folder, marker_name(arena, part), &marker));
-    if (marker.length != job->length + manifest->crc_count * sizeof(uint32_t) + sizeof manifest->witnesses ||
+    if (marker.length !=
+            job->length + manifest->crc_count * sizeof(uint32_t) + sizeof manifest->witnesses + 2 * sizeof(int64_t) ||
         !string_starts(text_string(&marker), text_string(job)))
         return error_new("part %" PRIu64 " was written for another recipe", part);
     const char *field = text_string(&marker) + job->length;
@@ -120,12 +123,22 @@ static Error *merge_marker(Manifest *manifest, const Text *job, int folder, uint
         manifest->crcs[i] |= load_little_endian(field, sizeof(uint32_t));
     for (size_t i = 0; i < COUNT_OF(manifest->witnesses); i++, field += sizeof(uint64_t))
         TRY(manifest_check_witness(manifest, folder, load_little_endian(field, sizeof(uint64_t))));
+    int64_t started = (int64_t)load_little_endian(field, sizeof(int64_t)),
+            changed = (int64_t)load_little_endian(field + sizeof(int64_t), sizeof(int64_t));
+    if (started < times->started_ns)
+        times->started_ns = started;
+    if (changed > times->newest_change_ns)
+        times->newest_change_ns = changed;
     return NULL;
 }
 
 static Error *seal_parts(const Export *export, Manifest *manifest, const Text *job, int folder) {
+    VisitTimes times = {.started_ns = INT64_MAX};
     for (uint64_t part = 0; part < export->part_count; part++)
-        TRY(merge_marker(manifest, job, folder, part));
+        TRY(merge_marker(manifest, &times, job, folder, part));
+    /* The recipe's fingerprints do not cover chunk files. */
+    if (times.newest_change_ns > times.started_ns)
+        return error_new("a source's chunks changed after the first part began, so the parts may not agree");
     return manifest_seal(manifest, export->view, folder);
 }
 
@@ -197,7 +210,8 @@ static Error *export_part(Arena *arena, const Export *export, Manifest *manifest
 Error *export_run(Arena *arena, const Export *export, ExportResult *result) {
     *result = (ExportResult){0};
     /* A scheduler may run a part again after the export is complete. */
-    if (export->part_count && !export->force && destination_is_current(arena, export))
+    result->was_complete = export->part_count && !export->force && destination_is_current(arena, export);
+    if (result->was_complete)
         return NULL;
     TRY(destination_check(arena, export));
     Manifest manifest;

@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -30,6 +31,10 @@ void store_wait_for_clock(void) {
     int64_t now = clock_ns(CLOCK_REALTIME);
     for (int tries = 0; tries < 100 && clock_ns(CLOCK_REALTIME_COARSE) <= now; tries++)
         usleep(250);
+}
+
+VisitTimes visit_times_start(void) {
+    return (VisitTimes){.started_ns = clock_ns(CLOCK_REALTIME)};
 }
 
 /* An access list may deny what the mode allows, so one counts against. */
@@ -140,6 +145,16 @@ static Error *disk_open(Store *store, const char *path, const Bytes **bytes) {
     return NULL;
 }
 
+static bool accept_change(const Disk *disk, int64_t changed_ns) {
+    if (changed_ns > disk->opened_ns)
+        return false;
+    VisitTimes *times = disk->rules.times;
+    for (int64_t newest = times ? times->newest_change_ns : changed_ns; newest < changed_ns;)
+        if (atomic_compare_exchange_weak(&times->newest_change_ns, &newest, changed_ns))
+            break;
+    return true;
+}
+
 /* A folder on the way that was moved into place has a ctime that its mtime does not explain. For an absent file, any
  * change to the nearest folder may have been its deletion. */
 static Error *check_folders(const Disk *disk, const char *path, const char *name, bool is_absent) {
@@ -157,9 +172,9 @@ static Error *check_folders(const Disk *disk, const char *path, const char *name
             return error_system("%s: cannot check its folder", name);
         }
         int64_t changed = time_to_ns(status.st_ctim), modified = time_to_ns(status.st_mtim);
-        if (is_absent && (is_top ? modified : changed) > disk->opened_ns)
+        if (is_absent && !accept_change(disk, is_top ? modified : changed))
             return error_new("%s: is absent, and its folder changed after mounting, so it may have been deleted", name);
-        if (!is_top && changed > disk->opened_ns && changed != modified)
+        if (!is_top && changed != modified && !accept_change(disk, changed))
             return error_new("%s: its folder changed after mounting; mount again to use the new version", name);
         is_absent = false;
     }
@@ -168,7 +183,7 @@ static Error *check_folders(const Disk *disk, const char *path, const char *name
 
 static Error *check_trusted(const Disk *disk, const char *path, const File *file, const struct stat *status) {
     /* ctime, because a file that is moved into place keeps its mtime. */
-    if (time_to_ns(status->st_ctim) > disk->opened_ns)
+    if (!accept_change(disk, time_to_ns(status->st_ctim)))
         return error_new("%s: changed after mounting; mount again to use the new version", file->bytes.name);
     if (disk->rules.shared && disk->store.facts.is_public && !is_public(file->descriptor))
         return error_new("%s: not everyone may read it, so it is not served with allow_other", file->bytes.name);

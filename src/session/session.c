@@ -61,7 +61,7 @@ Error *session_open(const SessionRequest *request, Session **opened) {
     TRY(engine_new(&session->options, &session->setting.engine));
     Search *search = &session->search;
     search->follow = session->options.follow && request->mount_point;
-    search->rules = (StoreRules){request->shared, request->mount_point};
+    search->rules = (StoreRules){request->shared, request->mount_point, request->visit_times};
     search->cache = engine_cache(session->setting.engine);
     search->working_folder = path_absolute(arena, ".");
     TRY(assets_open(arena, &session->options, search->rules, search->cache, &session->setting.assets));

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import zipfile
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -17,6 +18,7 @@ from checkpoints import load, random_states, write_files, write_folder, write_ru
 from compare import assert_same, read_tree
 from driver import AVGFS, run, wait_until
 from oracle import average_states
+from zarr_stores import read_group, write_groups
 
 STATES = random_states(3)
 
@@ -226,7 +228,7 @@ def test_parts_share_one_file_and_a_failed_one_can_be_rerun(large, out):
     run_part(1, wrapper=["prlimit", f"--fsize={staged.stat().st_size + 1000}"], status=1)
     assert "1 more" in run_part(2) and "1 more" in run_part(0)
     assert not list(out.glob("avg*"))
-    assert "Wrote" in run_part(1) and "Wrote" in run_part(2)
+    assert "Wrote" in run_part(1) and "Already complete" in run_part(2)
     assert names(out) == ["avg.pt", "avg.pt.recipe.json"]
     assert_same(torch.load(out / "avg.pt"), expected)
     with zipfile.ZipFile(out / "avg.pt") as archive:
@@ -242,6 +244,30 @@ def test_parts_of_different_recipes_never_mix(large, out):
     run("export", "--part", "1/2", *folders, out / "avg")
     run("export", "--part", "0/2", "--weights", "1,3", *folders, out / "avg", status=1)
     assert_same(load(out / "avg"), expected)
+
+
+@pytest.mark.parametrize("change", ["overwrite", "delete", "swap folder"])
+def test_parts_never_mix_old_and_new_chunks(tmp_path, out, change):
+    states = [{"w": np.full(4 << 20, value, "float32")} for value in (1, 3)]
+    stores = write_groups(tmp_path, states, 2, chunk=1 << 20)
+    spare = write_groups(tmp_path / "spare", states, 2, chunk=1 << 20)[1] / "w"
+    array = stores[0] / "w"
+    run("export", "--part", "0/2", *stores, out / "avg")
+    if change == "swap folder":
+        shutil.copy2(array / ".zarray", spare)
+        array.rename(tmp_path / "old")
+        spare.rename(array)
+    for chunk in array.glob("[0-9]*"):
+        if change == "overwrite":
+            chunk.write_bytes((spare / chunk.name).read_bytes())
+        elif change == "delete":
+            chunk.unlink()
+    assert "chunks changed" in run("export", "--part", "1/2", *stores, out / "avg", status=1).stderr
+    (parts,) = out.iterdir()
+    shutil.rmtree(parts)
+    for part in ("0/2", "1/2"):
+        run("export", "--part", part, *stores, out / "avg")
+    assert_same(read_group(out / "avg"), average_states([read_group(store) for store in stores]))
 
 
 def test_parts_replace_an_export_only_when_all_are_done(folders, out):
