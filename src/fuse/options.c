@@ -25,6 +25,8 @@ Error *daemon_take_option(Arena *arena, DaemonSettings *settings, const char *op
     *taken = true;
     if (string_starts(option, "max_threads="))
         return set_worker_limit(settings, option + strlen("max_threads="));
+    if (string_equal(option, "remount"))
+        return error_usage("a view never changes, so it cannot be remounted: unmount it, then mount again");
     if (!string_matches(option, FOR_LIBFUSE)) {
         *taken = string_matches(option, DISCARDED);
         return NULL;

@@ -58,6 +58,9 @@ static Error *add_checkpoint(const Making *making) {
         view->modified_ns = facts->newest_ns > view->modified_ns ? facts->newest_ns : view->modified_ns;
     }
     view->is_private = view->setting.shared && !is_public;
+    if (view->is_private)
+        VEC_PUSH(view->arena, &view->warnings,
+                 "not everyone may reach and read every source, so other users cannot read this view");
     return view_write_checkpoint(view, making->reading);
 }
 

@@ -87,7 +87,7 @@ def test_other_users_are_kept_out_by_default(system):
 
 
 def test_allow_other_shares_what_the_sources_share(system):
-    system.run("avgfs", "-o", "allow_other", "run", "mnt")
+    assert "warning" not in system.run("avgfs", "-o", "allow_other", "run", "mnt").stderr
     assert_same(load(system, "mnt", nobody=True), average_states(STATES))
     assert_same(load(system, "mnt/@last:2", nobody=True), average_states(STATES[1:]))
 
@@ -95,7 +95,7 @@ def test_allow_other_shares_what_the_sources_share(system):
 @pytest.mark.parametrize("closed", ["run/checkpoint-200/model.safetensors", "run/checkpoint-200", "run"])
 def test_allow_other_shares_nothing_that_the_sources_deny(system, closed):
     system.run("chmod", "go=", closed)
-    system.run("avgfs", "-o", "allow_other", "run", "mnt")
+    assert "other users cannot read" in system.run("avgfs", "-o", "allow_other", "run", "mnt").stderr
     for view in ("mnt", "mnt/@last:2"):
         for name in ("model.safetensors", ".avgfs/tensors/w.npy", ".avgfs/tensors/w.txt", ".avgfs/tensors.tsv"):
             system.run("cat", f"{view}/{name}", text=False)
@@ -113,6 +113,7 @@ def test_mount_with_a_type(system):
     (system.folder / "mnt").mkdir()
     system.run("mount", "--no-mtab", "-t", "fuse.avgfs", "-o", "last=2,weights=1,3", system.folder / "run", "mnt")
     assert_same(load(system, "mnt"), average_states(STATES[1:], [1, 3]))
+    assert "unmount it" in system.run("avgfs", "run", "mnt", "-o", "ro,remount", status=2).stderr
     system.run("umount", "--no-mtab", "mnt")
     assert not system.mounts()
 
