@@ -7,6 +7,9 @@ SCRIPTS := $(notdir $(filter-out %.service,$(wildcard mount-scripts/avgfs-*)))
 MANUALS := $(wildcard man/*.[1-8])
 # Scripts without a page of their own share one.
 DROP_INS := $(filter-out $(MANUALS:man/%.1=%),$(SCRIPTS))
+DOCUMENTS := $(wildcard README.md docs/*.md docs/example/*.py)
+# Once installed, those are for man to find.
+UNLINK_MANUALS := s,\[([^]]*)\]\((\.\./)?man/[^)]*\),\1,g
 UNIT := avgfs-follow@.service
 UNIT_FOLDERS := lib/systemd/system share/systemd/user
 COMPLETIONS := share/bash-completion/completions
@@ -26,7 +29,9 @@ install: $(BUILD)/avgfs
 	@ln -sf $(SCRIPTS:%=../share/avgfs/%) "$(INSTALL_ROOT)/bin"
 	@$(foreach page,$(MANUALS),$(INSTALL) -D -m 644 $(page) "$(INSTALL_ROOT)/$(call manual_path,$(page))" &&) true
 	@for name in $(DROP_INS); do ln -sf avgfs-drop-ins.1 "$(INSTALL_ROOT)/share/man/man1/$$name.1" || exit; done
-	@$(INSTALL) -D -m 644 -t "$(INSTALL_ROOT)/share/doc/avgfs" $(wildcard README.md docs/*.md)
+	@for page in $(DOCUMENTS); do \
+		sed -E '$(UNLINK_MANUALS)' $$page | $(INSTALL) -D -m 644 /dev/stdin "$(INSTALL_ROOT)/share/doc/avgfs/$$page" || exit; \
+	done
 	@$(INSTALL) -D -m 644 .packaging/completion.bash "$(INSTALL_ROOT)/$(COMPLETIONS)/avgfs"
 	@for folder in $(UNIT_FOLDERS); do \
 		sed 's|/usr/bin/avgfs|$(PREFIX)/bin/avgfs|' mount-scripts/$(UNIT) | \

@@ -110,6 +110,12 @@ def test_a_script_has_a_manual_that_covers_its_options(prefix, name):
     assert options and options <= set(re.findall(r"--[a-z][\w-]+", manual))
 
 
+def test_links_between_installed_pages_lead_somewhere(prefix):
+    pages = (prefix / "share/doc/avgfs").rglob("*.md")
+    links = {page.parent / link for page in pages for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())}
+    assert len(links) > 5 and [link for link in links if not link.exists()] == []
+
+
 def test_the_package_names_its_dependencies_and_works(package, tmp_path):
     depends = run("dpkg-deb", "--field", package, "Depends")
     names = {item.split()[0] for item in depends.split(",")}
