@@ -114,14 +114,15 @@ def test_128_sources(tmp_path, mount):
 def test_a_sweep_keeps_only_the_pages_that_are_in_use(tmp_path, mount, options):
     view = mount(*options, *(write_sparse(tmp_path / f"step-{n}.safetensors", {"w": 20 << 20}) for n in range(4)))
 
-    def computed_for(name):
+    def share_computed(name):
+        """In whole fifths, since the kernel may reclaim a few pages at any time."""
         before = view.stats()["computed_bytes"]
-        assert not any((view / name / "averaged.safetensors").read_bytes()[-4096:])
+        data = (view / name / "averaged.safetensors").read_bytes()
+        assert not any(data[-4096:])
         time.sleep(0.1)  # RELEASE follows close.
-        return view.stats()["computed_bytes"] - before
+        return round(5 * (view.stats()["computed_bytes"] - before) / len(data)) / 5
 
     with open(view / "@last:3/averaged.safetensors", "rb"):
-        assert all([computed_for(name) for name in ("", "@last:3", "@last:1", "@last:2")])
-        assert [computed_for(name) for name in ("", "@last:2")] == [0, 0]
-        assert computed_for("@last:3") == 0
-    assert computed_for("@last:1") > 0
+        assert [share_computed(name) for name in ("", "@last:3", "@last:4", "@last:2")] == [1, 1, 1, 1]
+        assert [share_computed(name) for name in ("", "@last:2", "@last:3")] == [0, 0, 0]
+    assert share_computed("@last:4") == 1
