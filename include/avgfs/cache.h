@@ -34,6 +34,6 @@ MUST_USE Error *cache_find(Cache *cache, CacheKey key, CacheEntry **entry);
 const uint8_t *cache_data(const CacheEntry *entry);
 /* used is how many bytes the caller took. An entry that has been read through is the first to go. */
 void cache_release(Cache *cache, CacheEntry *entry, size_t used);
-/* Whether the key is present or being filled. */
-bool cache_holds(Cache *cache, CacheKey key);
+typedef enum { CACHE_ABSENT, CACHE_FILLING, CACHE_READY } CacheState;
+CacheState cache_state(Cache *cache, CacheKey key);
 CacheCounts cache_counts(Cache *cache);

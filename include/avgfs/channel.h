@@ -14,8 +14,7 @@
 void channel_configure(struct fuse_conn_info *connection);
 void channel_configure_file(struct fuse_file_info *file);
 
-size_t channel_worker_limit(size_t cpus);
-/* Serves until the mount is gone, on the calling thread and on more as the load asks; none ends early. on_ready, which
- * may be NULL, runs once the kernel's first request is answered. Returns 0, or an errno after which other threads may
- * still be serving, so that the process must exit. */
-int channel_serve(struct fuse_session *fuse, size_t worker_limit, void (*on_ready)(void *), void *context);
+/* Serves until the mount is gone, on the calling thread and on more as the load asks, up to worker_limit (0 for the
+ * default); none ends early. on_ready, which may be NULL, runs once the kernel's first request is answered. Returns 0,
+ * or an errno after which other threads may still be serving, so that the process must exit. */
+int channel_serve(struct fuse_session *fuse, size_t cpus, size_t worker_limit, void (*on_ready)(void *), void *context);

@@ -8,12 +8,17 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { MAX_WORKERS = 256, BACKGROUND_REQUESTS = 64, OPCODE_STATX = 52 };
+enum { MAX_WORKERS = 256, BACKGROUND_REQUESTS = 64, OPCODE_STATX = 52, STALL_MICROSECONDS = 2000 };
 
+/* More running workers than CPUs only preempt one another. So the rest are spares, which step in when all the others
+ * are held up: by a disk, by a block that another computes, or by a new view. */
 typedef struct {
     struct fuse_session *fuse;
-    atomic_size_t idle;
+    size_t cpus;
+    atomic_size_t idle, received, started, standing_by;
+    pthread_mutex_t watch; /* held by the spare that is next; taken before lock */
     pthread_mutex_t lock;
+    pthread_cond_t all_busy;
     size_t count, limit; /* of threads beside the caller's */
     pthread_t threads[MAX_WORKERS];
 } Workers;
@@ -27,11 +32,6 @@ void channel_configure(struct fuse_conn_info *connection) {
 
 void channel_configure_file(struct fuse_file_info *file) {
     file->keep_cache = 1;
-}
-
-size_t channel_worker_limit(size_t cpus) {
-    /* Some of them wait: for a disk, for a block that another computes, or for a new view. */
-    return 2 * cpus + 6;
 }
 
 /* Positive for a request, 0 once the mount is gone, else a negated errno. */
@@ -55,23 +55,52 @@ static bool refuse_statx(struct fuse_session *fuse, const struct fuse_buf *reque
 
 static void *run_worker(void *workers);
 
-static void add_worker(Workers *workers) {
+static void call_for_help(Workers *workers) {
     pthread_mutex_lock(&workers->lock);
-    if (workers->count < workers->limit &&
-        !pthread_create(&workers->threads[workers->count], NULL, run_worker, workers))
+    if (workers->standing_by)
+        pthread_cond_signal(&workers->all_busy);
+    else if (workers->count < workers->limit &&
+             !pthread_create(&workers->threads[workers->count], NULL, run_worker, workers))
         workers->count++;
     pthread_mutex_unlock(&workers->lock);
 }
 
+/* False once serving has ended. */
+static bool wait_until_all_are_busy(Workers *workers) {
+    pthread_mutex_lock(&workers->lock);
+    while (workers->limit && workers->idle)
+        pthread_cond_wait(&workers->all_busy, &workers->lock);
+    bool is_serving = workers->limit;
+    pthread_mutex_unlock(&workers->lock);
+    return is_serving;
+}
+
+static void wait_for_stall(Workers *workers) {
+    workers->standing_by++;
+    pthread_mutex_lock(&workers->watch);
+    while (wait_until_all_are_busy(workers)) {
+        size_t received = workers->received;
+        usleep(STALL_MICROSECONDS);
+        if (!workers->idle && workers->received == received)
+            break;
+    }
+    workers->standing_by--;
+    pthread_mutex_unlock(&workers->watch);
+}
+
 static int serve_requests(Workers *workers, struct fuse_buf *request) {
+    bool is_spare = workers->started++ >= workers->cpus;
     for (;;) {
+        if (is_spare && workers->idle)
+            wait_for_stall(workers);
         atomic_fetch_add(&workers->idle, 1);
         int result = receive(workers->fuse, request);
         bool was_last = atomic_fetch_sub(&workers->idle, 1) == 1;
         if (result <= 0)
             return -result;
+        workers->received++;
         if (was_last)
-            add_worker(workers);
+            call_for_help(workers);
         if (!refuse_statx(workers->fuse, request))
             fuse_session_process_buf(workers->fuse, request);
     }
@@ -98,17 +127,24 @@ static int answer_first_request(struct fuse_session *fuse, struct fuse_buf *requ
 static void join_workers(Workers *workers) {
     pthread_mutex_lock(&workers->lock);
     workers->limit = 0;
+    pthread_cond_signal(&workers->all_busy);
     pthread_mutex_unlock(&workers->lock);
     for (size_t i = 0; i < workers->count; i++)
         pthread_join(workers->threads[i], NULL);
 }
 
-int channel_serve(struct fuse_session *fuse, size_t worker_limit, void (*on_ready)(void *), void *context) {
+int channel_serve(struct fuse_session *fuse, size_t cpus, size_t worker_limit, void (*on_ready)(void *),
+                  void *context) {
     Workers *workers = malloc(sizeof *workers);
     if (!workers)
         return ENOMEM;
-    size_t limit = worker_limit < MAX_WORKERS ? worker_limit - 1 : MAX_WORKERS;
-    *workers = (Workers){.fuse = fuse, .lock = PTHREAD_MUTEX_INITIALIZER, .limit = limit};
+    size_t limit = worker_limit ? worker_limit : 2 * cpus + 6;
+    *workers = (Workers){.fuse = fuse,
+                         .cpus = cpus,
+                         .watch = PTHREAD_MUTEX_INITIALIZER,
+                         .lock = PTHREAD_MUTEX_INITIALIZER,
+                         .all_busy = PTHREAD_COND_INITIALIZER,
+                         .limit = limit < MAX_WORKERS ? limit - 1 : MAX_WORKERS};
     struct fuse_buf request = {0};
     int number = answer_first_request(fuse, &request);
     if (!number && on_ready)

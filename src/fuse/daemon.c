@@ -137,10 +137,8 @@ static Error *serve_mounted(Daemon *daemon, void (*on_ready)(void *), void *cont
     if ((errno = pthread_create(&watcher, NULL, watch_signals, daemon)))
         return error_system("cannot start a thread");
 
-    size_t limit = daemon->settings->worker_limit;
-    if (!limit)
-        limit = channel_worker_limit(session_thread_count(daemon->session));
-    int number = channel_serve(daemon->fuse, limit, on_ready, context);
+    int number = channel_serve(daemon->fuse, session_thread_count(daemon->session), daemon->settings->worker_limit,
+                               on_ready, context);
     if (number) {
         fprintf(stderr, "avgfs: cannot serve the mount: %s\n", strerror(number));
         error_free(arena_guard(detach, daemon));

@@ -253,11 +253,12 @@ void cache_release(Cache *cache, CacheEntry *entry, size_t used) {
     free_chain(unwanted);
 }
 
-bool cache_holds(Cache *cache, CacheKey key) {
+CacheState cache_state(Cache *cache, CacheKey key) {
     pthread_mutex_lock(&cache->lock);
-    bool holds = *find(cache, &key) != NULL;
+    const CacheEntry *entry = *find(cache, &key);
+    CacheState state = !entry ? CACHE_ABSENT : entry->is_filling ? CACHE_FILLING : CACHE_READY;
     pthread_mutex_unlock(&cache->lock);
-    return holds;
+    return state;
 }
 
 CacheCounts cache_counts(Cache *cache) {

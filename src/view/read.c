@@ -109,12 +109,16 @@ static Error *reply_add_extent(Reply *reply, View *view, Node node, const Extent
                                  bytes_read(extent->bytes, lane, extent->offset + offset, length, room));
     }
     Block block = block_at(view, node, extent, offset);
+    size_t skipped = offset - block.offset, taken = min_u64(length, block.size - skipped);
+    /* Neighbouring reads share a block. Rather than wait for it, compute the next one meanwhile. */
+    if (taken < length && block.size <= MIX_BLOCK_BYTES &&
+        cache_state(reply->engine->cache, block_key(&block)) == CACHE_FILLING)
+        view_compute_ahead(view, node, extent->start + offset + taken, 1);
     CacheEntry *entry;
     TRY(cache_find(reply->engine->cache, block_key(&block), &entry));
     if (!entry)
         TRY(fill_block(&block, &entry));
-    size_t skipped = offset - block.offset;
-    return reply_add(reply, cache_data(entry) + skipped, min_u64(length, block.size - skipped), entry);
+    return reply_add(reply, cache_data(entry) + skipped, taken, entry);
 }
 
 static void reply_cleanup(Reply *reply) {
@@ -156,7 +160,7 @@ void view_compute_ahead(View *view, Node node, uint64_t offset, uint64_t length)
         Block block = block_at(view, node, extent, offset - extent->start);
         CacheEntry *entry = NULL;
         /* A failure is for the reader to meet and report. */
-        if (!cache_holds(cache, block_key(&block)))
+        if (cache_state(cache, block_key(&block)) == CACHE_ABSENT)
             error_free(fill_block(&block, &entry));
         if (entry)
             cache_release(cache, entry, 0);

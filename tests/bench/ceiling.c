@@ -95,5 +95,5 @@ int main(int argc, char **argv) {
         return 3;
     cpu_set_t cpus;
     size_t cpu_count = sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? CPU_COUNT(&cpus) : 1;
-    return channel_serve(session, channel_worker_limit(cpu_count), NULL, NULL) != 0;
+    return channel_serve(session, cpu_count, 0, NULL, NULL) != 0;
 }

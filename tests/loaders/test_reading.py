@@ -163,6 +163,17 @@ def test_readers_of_one_block_share_one_computation(blank_files, mount):
     assert shared.stats()["cache_hits"] >= 15 * len(offsets)
 
 
+def test_slow_requests_do_not_hold_up_the_others(tmp_path, mount):
+    count = 32 * MIB
+    view = mount("--threads", 1, *(write_sparse(tmp_path / f"{name}.safetensors", {"w": count}) for name in "ab"))
+    summaries = [view / f"@weights:1,{n}/.avgfs/tensors/w.txt" for n in (1, 2, 3)]
+    with ThreadPoolExecutor(len(summaries)) as pool:
+        texts = pool.map(lambda path: path.read_text(), summaries)
+        # Only an answer given in the middle of a summary can show part of one.
+        assert driver.wait_until(lambda: view.stats()["computed_bytes"] % (2 * count))
+        assert all("averaged" in text for text in texts)
+
+
 def test_a_sequential_reader_is_prefetched_for(blank_files, mount):
     view = mount("--threads", 4, *blank_files)
     for offset in range(0, 16 * MIB, 128 * KIB):

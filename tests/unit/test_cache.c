@@ -37,7 +37,7 @@ START_TEST(the_least_recently_used_goes_first) {
     for (const char *number = "01203"; *number; number++)
         touch(&trial, (uint64_t)*number, 1);
     ck_assert_int_eq(trial.fills, 4);
-    ck_assert(!cache_holds(trial.cache, key('1')) && cache_holds(trial.cache, key('0')));
+    ck_assert(cache_state(trial.cache, key('1')) == CACHE_ABSENT && cache_state(trial.cache, key('0')) == CACHE_READY);
     ck_assert_uint_eq(cache_counts(trial.cache).evictions, 1);
     ck_assert_uint_le(cache_counts(trial.cache).bytes, 3 * SIZE + SIZE / 2);
     cache_free(trial.cache);
@@ -49,7 +49,7 @@ START_TEST(what_was_read_through_goes_before_what_is_awaited) {
     touch(&trial, 0, 0);
     touch(&trial, 1, SIZE);
     touch(&trial, 2, 0);
-    ck_assert(cache_holds(trial.cache, key(0)) && !cache_holds(trial.cache, key(1)));
+    ck_assert(cache_state(trial.cache, key(0)) == CACHE_READY && cache_state(trial.cache, key(1)) == CACHE_ABSENT);
     cache_free(trial.cache);
 }
 END_TEST
@@ -60,7 +60,7 @@ START_TEST(a_limit_on_spent_entries_spares_the_awaited) {
     for (uint64_t number = 0; number < 20; number++)
         touch(&trial, number, number < 10 ? 0 : SIZE);
     for (uint64_t number = 0; number < 20; number++)
-        ck_assert(cache_holds(trial.cache, key(number)) == (number < 10 || number >= 17));
+        ck_assert(cache_state(trial.cache, key(number)) == (number < 10 || number >= 17 ? CACHE_READY : CACHE_ABSENT));
     cache_free(trial.cache);
 }
 END_TEST
