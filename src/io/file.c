@@ -11,6 +11,7 @@
 #define SMALLEST_MAPPED (256 * KIB)
 /* Mapped pages count as the daemon's resident memory and need page tables, so they are let go this often. */
 #define UNMAP_INTERVAL (256 * MIB)
+#define HUGE_PAGE (2 * MIB)
 #define XFS_MAGIC 0x58465342
 
 static Error *changed_error(File *file) {
@@ -48,6 +49,12 @@ static bool is_worth_mapping(const File *file) {
     return false;
 }
 
+/* Sources of one size are mapped side by side and read in step. Were they a multiple of 128 MiB apart, their addresses
+ * would collide in the first-level cache of AMD's CPUs, so the length is an odd number of huge pages. */
+static size_t mapping_length(const File *file) {
+    return (divide_up(file->bytes.size, HUGE_PAGE) | 1) * HUGE_PAGE;
+}
+
 /* MAP_FAILED once mapping has been tried in vain. */
 static uint8_t *map_once(File *file) {
     uint8_t *mapping = file->mapping;
@@ -55,11 +62,11 @@ static uint8_t *map_once(File *file) {
         return mapping;
     uint8_t *fresh = MAP_FAILED;
     if (is_worth_mapping(file) && reading_catch_faults())
-        fresh = mmap(NULL, file->bytes.size, PROT_READ, MAP_SHARED, file->descriptor, 0);
+        fresh = mmap(NULL, mapping_length(file), PROT_READ, MAP_SHARED, file->descriptor, 0);
     if (atomic_compare_exchange_strong(&file->mapping, &mapping, fresh))
         return fresh;
     if (fresh != MAP_FAILED)
-        munmap(fresh, file->bytes.size);
+        munmap(fresh, mapping_length(file));
     return mapping;
 }
 
@@ -95,7 +102,7 @@ void file_init(File *file, const char *name, int descriptor, const struct stat *
 void file_close(File *file) {
     uint8_t *mapping = file->mapping;
     if (mapping && mapping != MAP_FAILED)
-        munmap(mapping, file->bytes.size);
+        munmap(mapping, mapping_length(file));
     close(file->descriptor);
 }
 
