@@ -50,6 +50,8 @@ Error *option_find(const char *name, OptionId *id) {
 
 static Error *set_from_path(Arena *arena, char *item, Options *options) {
     const char *name = strsep(&item, ":");
+    if (strchr(name, '='))
+        return error_usage("in a path a value follows a colon, as in @last:2, not \"%s\"", name);
     OptionId id;
     TRY(option_find(name, &id));
     if (option_info(id)->flags & (OPTION_NAMES_FILE | OPTION_MOUNT_WIDE))

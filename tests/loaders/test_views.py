@@ -48,6 +48,7 @@ def test_views_are_not_listed_and_do_not_nest(run, mount):
     ("name", "why"),
     [
         ("@lats:2", 'did you mean "last"'),
+        ("@last=2", "follows a colon"),
         ("@last:9", "only 5"),
         ("@last", "needs a value"),
         ("@last:2@steps:100", "exclude"),
