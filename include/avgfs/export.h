@@ -27,9 +27,9 @@ typedef struct {
 } Export;
 
 typedef struct {
-    uint64_t parts_missing; /* the destination is complete if this is 0 */
-    Strings foreign_parts;  /* staging folders for the same destination, but another recipe or count */
-    bool was_complete;      /* so nothing was written */
+    uint64_t parts_missing;       /* the destination is complete if this is 0 */
+    Strings foreign_parts;        /* staging folders for the same destination, but another recipe or count */
+    bool was_complete, had_share; /* the destination or this part was there, and was not written again */
 } ExportResult;
 
 MUST_USE Error *export_run(Arena *arena, const Export *export, ExportResult *result);

@@ -73,10 +73,11 @@ static void report(const Invocation *invocation, const Export *export, const Exp
                                    *path);
         fprintf(stderr, "avgfs: warning: %s\n", error_message(warning));
     }
-    const char *label = result->was_complete ? "Already complete:" : "Wrote";
+    const char *label = result->was_complete ? "Already complete, so not written again without --force:" : "Wrote";
     if (result->parts_missing)
-        label = arena_format(invocation->arena, "Part %" PRIu64 "/%" PRIu64 " is done; %" PRIu64 " more will complete",
-                             export->part, export->part_count, result->parts_missing);
+        label = arena_format(invocation->arena, "Part %" PRIu64 "/%" PRIu64 " %s; %" PRIu64 " more will complete",
+                             export->part, export->part_count, result->had_share ? "was done before" : "is done",
+                             result->parts_missing);
     cli_announce(invocation, label, export->destination);
 }
 

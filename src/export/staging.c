@@ -194,7 +194,8 @@ static Error *export_part(Arena *arena, const Export *export, Manifest *manifest
         return error_system("cannot open %s", shared);
     /* Writing a finished share again could wipe CRCs that another part is filling in. */
     Error *error = NULL;
-    if (faccessat(folder, marker_name(arena, export->part), F_OK, 0)) {
+    result->had_share = !faccessat(folder, marker_name(arena, export->part), F_OK, 0);
+    if (!result->had_share) {
         TRY(manifest_write_share(manifest, export, folder));
         error = write_marker(arena, export, manifest, &job, folder);
     }

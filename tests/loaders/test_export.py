@@ -226,7 +226,7 @@ def test_parts_share_one_file_and_a_failed_one_can_be_rerun(large, out):
     (staged,) = out.glob(".*/data")
     assert 0 < staged.stat().st_size < sum(tensor.nbytes for tensor in expected.values()) * 0.7
     run_part(1, wrapper=["prlimit", f"--fsize={staged.stat().st_size + 1000}"], status=1)
-    assert "1 more" in run_part(2) and "1 more" in run_part(0)
+    assert "is done; 1 more" in run_part(2) and "was done before; 1 more" in run_part(0)
     assert not list(out.glob("avg*"))
     assert "Wrote" in run_part(1) and "Already complete" in run_part(2)
     assert names(out) == ["avg.pt", "avg.pt.recipe.json"]
