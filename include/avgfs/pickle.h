@@ -89,6 +89,8 @@ static inline bool pickle_has_items(const Pickle *node) {
 const char *pickle_string(const Pickle *node);
 /* An int or a bool; or an object made from one, such as an enum member or a NumPy integer. */
 bool pickle_to_int(const Pickle *node, int64_t *value);
+/* Early releases of Python 3.11 pickle an enum member by its name instead of its value. NULL for any other node. */
+const char *pickle_enum_name(const Pickle *node);
 /* A float, or whatever pickle_to_int takes. */
 bool pickle_to_double(const Pickle *node, double *value);
 /* A tuple, list or torch.Size of at most MAX_RANK counts. */

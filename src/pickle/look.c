@@ -92,6 +92,10 @@ bool pickle_to_int(const Pickle *node, int64_t *value) {
     return true;
 }
 
+const char *pickle_enum_name(const Pickle *node) {
+    return pickle_is_object(node, NULL, "getattr") ? pickle_string(argument(node, 1)) : NULL;
+}
+
 bool pickle_to_double(const Pickle *node, double *value) {
     int64_t integer;
     if (pickle_is(node, PICKLE_FLOAT))

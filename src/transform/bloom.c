@@ -46,7 +46,8 @@ static bool is_alibi(const Pickle *kind) {
     int64_t number = 0;
     if (pickle_to_int(kind, &number))
         return number == ALIBI;
-    return !pickle_is_true(kind) || string_equal(pickle_string(kind), "alibi");
+    return !pickle_is_true(kind) || string_equal(pickle_string(kind), "alibi") ||
+           string_equal(pickle_enum_name(kind), "alibi");
 }
 
 static Error *check_model(const Conversion *conversion) {

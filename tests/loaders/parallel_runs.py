@@ -22,6 +22,12 @@ class PositionEmbeddingType(enum.Enum):
     alibi = 3
 
 
+ENUM_FORMS = {
+    "by value": lambda member, protocol: (type(member), (member.value,)),
+    "by name, as in Python 3.11.2": lambda member, protocol: (getattr, (type(member), member.name)),
+}
+
+
 def axis_of(key):
     """The axis along which ranks hold different parts, or None for a replica."""
     return 0 if key.startswith(ROWS) else 1 if key in COLUMNS else None

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, BloomConfig, BloomForCausalLM
 import oracle
 from compare import assert_same, list_tree
 from parallel_runs import (
+    ENUM_FORMS,
     PositionEmbeddingType,
     axis_of,
     bloom_name,
@@ -160,6 +161,15 @@ def test_what_bloom_cannot_express_is_refused(tmp_path, refused):
     ]
     for step, (model, arguments, says) in enumerate(cases):
         refused(*BLOOM, save_pipeline(tmp_path, model, step=step, **arguments), says=says)
+
+
+@pytest.mark.parametrize("form", ENUM_FORMS)
+def test_alibi_is_known_however_python_pickles_enums(tmp_path, mount, refused, monkeypatch, form):
+    monkeypatch.setattr(PositionEmbeddingType, "__reduce_ex__", ENUM_FORMS[form])
+    model = random_model()
+    assert_same(weights(mount(*BLOOM, save_pipeline(tmp_path, model, step=1))), bloom_state(model))
+    rotary = save_pipeline(tmp_path, model, step=2, position_embedding_type=PositionEmbeddingType.rotary)
+    refused(*BLOOM, rotary, says="ALiBi")
 
 
 def test_column_joins_read_each_source_byte_about_once(tmp_path, mount):

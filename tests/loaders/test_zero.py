@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 import oracle
 from compare import assert_same, list_tree
-from parallel_runs import edit_file, save_zero
+from parallel_runs import ENUM_FORMS, ZeroStageEnum, edit_file, save_zero
 
 STATE = "mp_rank_00_model_states.pt"
 
@@ -45,6 +45,15 @@ def test_master_weights_are_averaged(tmp_path, mount, stage, world):
     assert_same(shown, expected)
     assert list(shown) == list(expected)
     assert shown["head.weight"].data_ptr() == shown["embed.weight"].data_ptr()
+
+
+@pytest.mark.parametrize("form", ENUM_FORMS)
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_the_stage_is_read_however_python_pickles_enums(tmp_path, mount, monkeypatch, stage, form):
+    monkeypatch.setattr(ZeroStageEnum, "__reduce_ex__", ENUM_FORMS[form])
+    groups = parameters(0)
+    view = mount(save_zero(tmp_path, groups, stage=stage))
+    assert_same(load_file(view / "model.safetensors"), groups[0] | groups[1])
 
 
 def test_stages_and_world_sizes_may_differ(tmp_path, mount):

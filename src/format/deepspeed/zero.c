@@ -57,11 +57,20 @@ static Error *read_world_size(const Pickle *optimizer, uint64_t *world_size) {
     return *world_size ? NULL : error_new("there is no partition_count");
 }
 
+/* 0 if it names none. */
+static uint64_t read_stage(const Pickle *optimizer) {
+    static const char *const names[] = {"optimizer_states", "gradients", "weights"};
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        if (string_equal(pickle_enum_name(pickle_get(optimizer, "zero_stage")), names[i]))
+            return i + 1;
+    return state_count(optimizer, "zero_stage");
+}
+
 static Error *check_shards(Zero *zero) {
     if (!zero->shards.count)
         return error_new("zero_pp_rank_0_mp_rank_00_optim_states.pt is missing, and stage 3 keeps its weights only in "
                          "the optimiser's files");
-    zero->stage = state_count(zero_optimizer(zero, 0), "zero_stage");
+    zero->stage = read_stage(zero_optimizer(zero, 0));
     /* The bfloat16 optimiser names no stage, and partitions as stage 1 does. */
     if (!zero->stage && string_starts(zero->shards.items[0].name, "bf16_"))
         zero->stage = 1;
