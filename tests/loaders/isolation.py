@@ -21,7 +21,7 @@ class Namespace:
 
     def __init__(self, pid, folder):
         self.folder = folder
-        self.enter = ["nsenter", "--mount", f"--target={pid}", "env", f"--chdir={folder}"]
+        self.enter = ["nsenter", "--mount", "--root", f"--target={pid}", "env", f"--chdir={folder}"]
 
     def run(self, *command, status=0, nobody=False, text=True):
         __tracebackhide__ = True

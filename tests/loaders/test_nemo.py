@@ -187,7 +187,8 @@ def test_nemo_restores_the_average(mount, tmp_path):
     archives, lightning_files = sorted(tmp_path.glob("*.nemo")), sorted(tmp_path.glob("*.ckpt"))
     expected = average_states([read_nemo(path)[WEIGHTS] for path in archives])
     with tarfile.open(archives[-1]) as archive:
-        archive.extractall(tmp_path / "unpacked-step-9", filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian 12 has none.
+        archive.extractall(tmp_path / "unpacked-step-9")
     views = [
         mount(*archives) / "averaged.nemo",
         mount("--format", "nemo", "--assets", archives[0], *lightning_files) / "averaged.nemo",

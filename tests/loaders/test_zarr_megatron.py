@@ -79,7 +79,8 @@ def test_a_nemo_archive_with_zarr_weights(tmp_path, mount):
         with tarfile.open(tmp_path / f"{path.name}.nemo", "w") as archive:
             archive.add(path, ".")
     with tarfile.open(mount(*tmp_path.glob("*.nemo")) / "averaged.nemo") as archive:
-        archive.extractall(tmp_path / "out", filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian 12 has none.
+        archive.extractall(tmp_path / "out")
     assert_same(read_model(tmp_path / "out/model_weights"), average_states(models))
     assert list_tree(tmp_path / "out") == list_tree(paths[-1])
 
