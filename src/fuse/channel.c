@@ -1,5 +1,5 @@
 /* libfuse's own loop is configured differently before and after 3.12, and ends its threads by cancelling them. */
-#include "avgfs/channel.h"
+#include "channel.h"
 
 #include <errno.h>
 #include <linux/fuse.h>

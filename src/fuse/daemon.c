@@ -1,7 +1,7 @@
 #include "avgfs/daemon.h"
 
-#include "avgfs/filesystem.h"
 #include "avgfs/mounts.h"
+#include "filesystem.h"
 
 #include <errno.h>
 #include <poll.h>

@@ -1,4 +1,4 @@
-#include "avgfs/filesystem.h"
+#include "filesystem.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -1,5 +1,5 @@
-#include "avgfs/channel.h"
 #include "avgfs/daemon.h"
+#include "channel.h"
 
 #include <string.h>
 

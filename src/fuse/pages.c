@@ -1,4 +1,4 @@
-#include "avgfs/pages.h"
+#include "pages.h"
 
 #include "avgfs/limits.h"
 

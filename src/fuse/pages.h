@@ -3,7 +3,7 @@
  * the pages of other @ views' closed files are dropped. */
 #pragma once
 
-#include "avgfs/channel.h"
+#include "channel.h"
 
 #include <pthread.h>
 #include <stdbool.h>
