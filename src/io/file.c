@@ -126,5 +126,5 @@ bool file_absorb_fault(File *file, const void *address) {
     /* The mark comes first, so any thread that sees these zeros fails in file_verify. */
     file->has_faulted = true;
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE;
-    return mmap(mapping, file->bytes.size, PROT_READ, flags, -1, 0) != MAP_FAILED;
+    return mmap(mapping, mapping_length(file), PROT_READ, flags, -1, 0) != MAP_FAILED;
 }
