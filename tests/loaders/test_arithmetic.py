@@ -1,11 +1,15 @@
 """The bits of an average, through a mount."""
 
+import platform
+
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from checkpoints import load, random_state, random_states, write_files
 from compare import assert_same
+from driver import run
 from oracle import average_states, to_torch
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
@@ -94,3 +98,13 @@ def test_a_source_of_weight_zero_is_not_read(tmp_path, mount):
     view = mount("--weights", "1,0,3", *write_files(tmp_path, states))
     assert_same(load(view), average_states([states[0], states[2]], [1, 3]))
     assert 2 <= view.stats()["source_bytes_read"] / states[0]["w"].nbytes < 2.9
+
+
+@pytest.mark.unsanitized
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the program must be built for x86-64")
+def test_the_same_program_runs_on_a_cpu_without_avx(tmp_path):
+    states = [hard_state(seed) for seed in range(3)]
+    files, old_cpu = write_files(tmp_path, states), ["qemu-x86_64", "-cpu", "qemu64"]
+    run("export", *files, tmp_path / "out/avg.safetensors", wrapper=old_cpu)
+    assert_same(load_file(tmp_path / "out/avg.safetensors"), average_states(states))
+    assert "avx2" in run("plan", "--cpu", "avx2", *files, wrapper=old_cpu, status=2).stderr
