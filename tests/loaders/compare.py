@@ -1,5 +1,6 @@
 """Bit-exact comparisons, under which NaN equals NaN and 0.0 differs from -0.0."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -42,6 +43,11 @@ def list_tree(folder):
     """The sorted relative paths of all files under folder."""
     folder = Path(folder)
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def linked_paths(pages):
+    """The local paths that Markdown pages link to."""
+    return {page.parent / link for page in pages for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())}
 
 
 def read_tree(folder):

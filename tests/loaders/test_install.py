@@ -12,7 +12,7 @@ import pytest
 import driver
 import scripts
 from checkpoints import load, random_states, write_run
-from compare import assert_same
+from compare import assert_same, linked_paths
 from isolation import needs_root, private_namespace
 from oracle import average_states
 
@@ -112,7 +112,7 @@ def test_a_script_has_a_manual_that_covers_its_options(prefix, name):
 
 def test_links_between_installed_pages_lead_somewhere(prefix):
     pages = (prefix / "share/doc/avgfs").rglob("*.md")
-    links = {page.parent / link for page in pages for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())}
+    links = linked_paths(pages)
     assert len(links) > 5 and [link for link in links if not link.exists()] == []
 
 

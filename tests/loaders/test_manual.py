@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from checkpoints import load, write_json
-from compare import assert_same
+from compare import assert_same, linked_paths
 from driver import AVGFS, REPOSITORY, detach, is_mounted, run
 from oracle import average_states
 from test_nemo import WEIGHTS, read_nemo, write_nemo
@@ -98,7 +98,7 @@ def test_help_and_the_man_page_cover_the_option_table():
 
 def test_links_between_pages_lead_somewhere():
     pages = [REPOSITORY / "README.md", *(REPOSITORY / "docs").glob("*.md")]
-    links = {page.parent / link for page in pages for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())}
+    links = linked_paths(pages)
     assert [link for link in links if not link.exists()] == []
     assert {page.resolve() for page in pages[1:]} <= {link.resolve() for link in links}
 

@@ -60,8 +60,9 @@ static Error *read_world_size(const Pickle *optimizer, uint64_t *world_size) {
 /* 0 if it names none. */
 static uint64_t read_stage(const Pickle *optimizer) {
     static const char *const names[] = {"optimizer_states", "gradients", "weights"};
+    const char *name = pickle_enum_name(pickle_get(optimizer, "zero_stage"));
     for (size_t i = 0; i < COUNT_OF(names); i++)
-        if (string_equal(pickle_enum_name(pickle_get(optimizer, "zero_stage")), names[i]))
+        if (string_equal(name, names[i]))
             return i + 1;
     return state_count(optimizer, "zero_stage");
 }
