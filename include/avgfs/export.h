@@ -63,6 +63,14 @@ MUST_USE Error *manifest_check_witness(const Manifest *manifest, int staging, ui
 /* With all CRCs at hand: checks each file's size, and fills them in. Doing it twice does no harm. */
 MUST_USE Error *manifest_seal(const Manifest *manifest, View *view, int staging);
 
+/* Gives an export's files and its recipe one modification time, made from the recipe's text. That tells them from
+ * other files even when the sources are gone. */
+void earlier_stamp(const char *data_path, const char *recipe_path, const char *recipe);
+/* recipe is the file's text, or NULL. */
+bool earlier_wrote_recipe(const char *recipe);
+/* Refuses unless each file has that time, or else the very bytes that the recipe gives. */
+MUST_USE Error *earlier_check_files(const char *destination, const char *recipe_path, const char *recipe);
+
 /* Refuses a destination that may not be written or replaced. */
 MUST_USE Error *destination_check(Arena *arena, const Export *export);
 /* Whether it exists, and was exported from this very recipe. */

@@ -29,7 +29,7 @@ static bool holds_source(Arena *arena, const Export *export, const char *path) {
     return disk_has_open("/proc/self", path);
 }
 
-static Error *check_recipe(Arena *arena, const Export *export, bool replaces_export) {
+static Error *check_recipe(Arena *arena, const Export *export) {
     const char *path = recipe_path(arena, export), *earlier = read_earlier_recipe(arena, export);
     struct stat status;
     if (lstat(path, &status))
@@ -39,7 +39,7 @@ static Error *check_recipe(Arena *arena, const Export *export, bool replaces_exp
     if (holds_source(arena, export, path))
         return error_new("its recipe would replace the source %s\nChoose another DEST.", path);
     /* One that avgfs wrote is left over from an export that has been deleted. */
-    if (!replaces_export && !(earlier && strstr(earlier, "\"fingerprint\"")))
+    if (!earlier_wrote_recipe(earlier))
         return error_new("its recipe would replace %s, which avgfs did not write\nChoose another DEST.", path);
     return NULL;
 }
@@ -54,21 +54,24 @@ static Error *check_destination(Arena *arena, const Export *export, bool *replac
     struct stat status, parent;
     *replaces = false;
     if (lstat(path, &status))
-        return errno == ENOENT ? check_recipe(arena, export, false) : error_system("cannot reach it");
+        return errno == ENOENT ? check_recipe(arena, export) : error_system("cannot reach it");
     if (holds_source(arena, export, path))
         return error_new("it is a source, or holds one\n" LAST_OPERAND);
     if (S_ISDIR(status.st_mode) && !stat(path_folder(arena, path), &parent) && parent.st_dev != status.st_dev)
         return error_new("it is a mount point\nName a new folder inside it.");
     if (export->is_file || !is_empty_folder(arena, path)) {
-        if (!read_earlier_recipe(arena, export))
-            return error_new("it exists, and is not an earlier export (there is no %s" RECIPE_SUFFIX
+        const char *earlier = read_earlier_recipe(arena, export);
+        if (!earlier_wrote_recipe(earlier))
+            return error_new("it exists, and is not an earlier export (avgfs wrote no %s" RECIPE_SUFFIX
                              "), so not even --force replaces it\n" LAST_OPERAND,
                              path_base(path));
         if (!export->force)
             return error_new("it exists\nTo replace that earlier export: --force");
+        TRY(check_recipe(arena, export));
         *replaces = true;
+        return earlier_check_files(path, recipe_path(arena, export), earlier);
     }
-    return check_recipe(arena, export, *replaces);
+    return check_recipe(arena, export);
 }
 
 Error *destination_check(Arena *arena, const Export *export) {
@@ -101,6 +104,7 @@ Error *destination_publish(Arena *arena, const Export *export, const char *stagi
     TRY(check_destination(arena, export, &replaces));
     const char *data = path_join(arena, staging, STAGED_DATA), *recipe = path_join(arena, staging, STAGED_RECIPE);
     TRY(disk_write(AT_FDCWD, recipe, export->recipe, strlen(export->recipe)));
+    earlier_stamp(data, recipe, export->recipe);
     /* The recipe marks the destination as an export, so it is never there without one. */
     bool moved = replaces ? replace(data, export->destination, path_join(arena, staging, "replaced")) &&
                                 !rename(recipe, recipe_path(arena, export))

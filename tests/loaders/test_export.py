@@ -133,6 +133,43 @@ def test_force_with_the_destination_forgotten(folders, tmp_path):
     assert read_tree(tmp_path) == before
 
 
+@pytest.mark.parametrize("how", ["recipe by hand", "export deleted", "file added", "file edited", "same names"])
+def test_force_spares_files_that_no_export_wrote(folders, out, how):
+    run("export", *folders, out / "avg")
+    if how in ("recipe by hand", "export deleted", "same names"):
+        shutil.rmtree(out / "avg")
+    if how == "recipe by hand":
+        (out / "avg.recipe.json").write_text('{"sources": ["run"]}')
+    if how == "same names":
+        shutil.copytree(folders[0], out / "avg")
+    else:
+        (out / "avg").mkdir(exist_ok=True)
+        (out / "avg" / ("config.json" if how == "file edited" else "notes.txt")).write_text("the only copy")
+    before = read_tree(out)
+    assert "not even --force" in run("export", "--force", *folders, out / "avg", status=1).stderr
+    assert read_tree(out) == before
+
+
+def test_force_spares_a_file_that_took_an_exports_name(folders, out):
+    run("export", *folders, out / "avg.safetensors")
+    shutil.copy(folders[0] / "model.safetensors", out / "avg.safetensors")
+    run("export", "--force", *folders, out / "avg.safetensors", status=1)
+    assert_same(load_file(out / "avg.safetensors"), STATES[0])
+
+
+@pytest.mark.parametrize("name", ["avg", "avg.pt"])
+@pytest.mark.parametrize("lost", ["times", "sources"])
+def test_force_knows_an_export_by_its_times_or_its_bytes(folders, out, name, lost):
+    run("export", *folders, out / name)
+    if lost == "sources":
+        shutil.rmtree(folders[0])
+    else:
+        for path in out.rglob("*"):
+            os.utime(path)
+    run("export", "--force", *folders[1:], out / name)
+    assert_same(load(out / name if name == "avg" else out), average_states(STATES[1:]))
+
+
 def test_force_never_replaces_a_source(folders, tmp_path, out):
     run("export", *folders, out / "avg")
     shutil.copytree(folders[0], out / "avg/inner")
