@@ -5,14 +5,14 @@ PKG_CONFIG ?= pkg-config
 
 CORE_PACKAGES := libcjson libzip liblz4 blosc libzstd zlib
 # Contraction would fuse a multiply and an add, and so change the bits of an average.
-AVGFS_CFLAGS = -std=c11 -D_GNU_SOURCE -D_FILE_OFFSET_BITS=64 -DAVGFS_VERSION='"$(VERSION)"' -Iinclude -pthread \
+AVGFS_CFLAGS = -std=c11 -D_GNU_SOURCE -D_FILE_OFFSET_BITS=64 -DAVGFS_VERSION='"$(VERSION)"' -Isrc -pthread \
 	-ffp-contract=off -Wall -Wextra -Wshadow $(if $(WERROR),-Werror) \
 	$(patsubst -I%,-isystem %,$(shell $(PKG_CONFIG) --silence-errors --cflags $(CORE_PACKAGES) fuse3))
 CORE_LIBS = $(shell $(PKG_CONFIG) --libs $(CORE_PACKAGES)) -lm -pthread
 FUSE_LIBS = $(shell $(PKG_CONFIG) --libs fuse3)
 
-SOURCES := $(sort $(wildcard src/*/*.c src/*/*/*.c))
-PROGRAM_SOURCES := $(filter src/cli/% src/fuse/%,$(SOURCES))
+SOURCES := $(sort $(shell find src -name '*.c'))
+PROGRAM_SOURCES := $(filter src/front/cli/% src/front/fuse/%,$(SOURCES))
 CORE_SOURCES := $(filter-out $(PROGRAM_SOURCES),$(SOURCES))
 CORE := $(BUILD)/libavgfs.a
 

@@ -2,7 +2,7 @@
 // clang 14 ignores returns_nonnull, and would follow paths on which a new error is NULL and so means success.
 #pragma once
 
-#include "avgfs/error.h"
+#include "core/base/error.h"
 
 #define NEVER_NULL(call)             \
     __extension__({                  \

@@ -22,7 +22,7 @@ test-env:
 demo: $(BUILD)/avgfs
 	@tests/demo $< $(BUILD)/demo
 
-UNIT_SOURCES := $(sort $(wildcard tests/unit/test_*.c))
+UNIT_SOURCES := $(sort $(wildcard tests/*/test_*.c))
 UNIT_PROGRAMS := $(UNIT_SOURCES:%.c=$(BUILD)/%)
 -include $(UNIT_PROGRAMS:=.d)
 
@@ -34,7 +34,7 @@ unit: $(UNIT_PROGRAMS)
 
 # For example: make loaders PYTEST_ARGS='-k recipe', or PYTEST_ARGS='-m opt_in'.
 loaders: $(BUILD)/avgfs test-env
-	$(PYTEST) tests/loaders $(PYTEST_ARGS)
+	$(PYTEST) tests $(PYTEST_ARGS)
 
 test: unit loaders
 

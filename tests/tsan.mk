@@ -3,4 +3,4 @@
 .PHONY: tsan
 tsan: test-env
 	$(MAKE) BUILD=$(BUILD)/tsan CC=clang CFLAGS='-O1 -g -fsanitize=thread' all
-	TZ=UTC AVGFS_SANITIZED=1 AVGFS=$(abspath $(BUILD)/tsan/avgfs) $(PYTHON) -m pytest tests/loaders/test_stress.py
+	TZ=UTC AVGFS_SANITIZED=1 AVGFS=$(abspath $(BUILD)/tsan/avgfs) $(PYTHON) -m pytest tests/front/test_stress.py

@@ -3,10 +3,10 @@ BENCH_DATA ?= build/bench-data
 
 .PHONY: bench
 bench: $(BUILD)/avgfs $(BUILD)/ceiling test-env
-	AVGFS=$(abspath $<) PYTHONPATH=tests/loaders $(PYTHON) tests/bench/main.py \
+	AVGFS=$(abspath $<) PYTHONPATH=tests/support $(PYTHON) tests/bench/main.py \
 		--ceiling $(BUILD)/ceiling --data $(BENCH_DATA) $(BENCH_ARGS)
 
-$(BUILD)/ceiling: $(BUILD)/tests/bench/ceiling.o $(BUILD)/src/fuse/channel.o
+$(BUILD)/ceiling: $(BUILD)/tests/bench/ceiling.o $(BUILD)/src/front/fuse/channel.o
 	$(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ $(FUSE_LIBS) -pthread
 
 -include $(BUILD)/tests/bench/ceiling.d

@@ -1,7 +1,7 @@
 // Usage: ceiling FILE.safetensors MOUNTPOINT
 // The fastest that FUSE can be: shows a file with FILE's header and size whose tensors are constant bytes.
 // Its mount settings and request loop are avgfs's own.
-#include "../../src/fuse/channel.h"
+#include "front/fuse/channel.h"
 
 #include <errno.h>
 #include <fcntl.h>

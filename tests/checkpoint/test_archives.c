@@ -1,6 +1,6 @@
-#include "avgfs/tar.h"
-#include "avgfs/zip.h"
-#include "unit.h"
+#include "../support/unit.h"
+#include "checkpoint/container/tar/tar.h"
+#include "checkpoint/container/zip/zip.h"
 
 #include <string.h>
 

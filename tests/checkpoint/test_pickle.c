@@ -1,5 +1,5 @@
-#include "avgfs/pickle.h"
-#include "unit.h"
+#include "../support/unit.h"
+#include "checkpoint/container/pickle/pickle.h"
 
 #include <string.h>
 

@@ -1,5 +1,5 @@
-#include "../../src/format/zarr/store.h"
-#include "unit.h"
+#include "../support/unit.h"
+#include "checkpoint/format/zarr/zarr_private.h"
 
 #include <string.h>
 

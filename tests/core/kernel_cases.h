@@ -1,8 +1,8 @@
 // Seeded jobs on which a kernel must equal the portable one. It needs only libc, so that it can be cross-compiled.
 #pragma once
 
-#include "avgfs/kernel.h"
-#include "seeded.h"
+#include "../support/seeded.h"
+#include "core/kernel/kernel.h"
 
 #include <math.h>
 #include <stdio.h>

@@ -1,5 +1,5 @@
-#include "avgfs/cache.h"
-#include "unit.h"
+#include "../support/unit.h"
+#include "core/io/cache.h"
 
 #include <pthread.h>
 #include <stdatomic.h>

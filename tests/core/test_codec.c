@@ -1,5 +1,5 @@
-#include "avgfs/codec.h"
-#include "unit.h"
+#include "../support/unit.h"
+#include "core/io/codec.h"
 
 #include <blosc.h>
 #include <lz4.h>

@@ -1,7 +1,6 @@
+#include "../support/unit.h"
+#include "core/base/limits.h"
 #include "kernel_cases.h"
-#include "unit.h"
-
-#include "avgfs/limits.h"
 
 enum { REPEATS = 67 }; // fills whole vectors, and leaves a tail
 

@@ -1,8 +1,7 @@
 // Tensors are built by scattering a plain array into random layouts, so that array is what they must read as.
-#include "seeded.h"
-#include "unit.h"
-
-#include "avgfs/mix.h"
+#include "../support/seeded.h"
+#include "../support/unit.h"
+#include "core/tensor/mix.h"
 
 #include <string.h>
 

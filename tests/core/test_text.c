@@ -1,8 +1,8 @@
 /* Names, paths, messages and JSON as text. */
-#include "avgfs/catalog.h"
-#include "avgfs/json.h"
-#include "avgfs/names.h"
-#include "unit.h"
+#include "../support/unit.h"
+#include "checkpoint/format/catalog.h"
+#include "checkpoint/naming/files.h"
+#include "core/io/json.h"
 
 #include <math.h>
 #include <string.h>

@@ -86,7 +86,7 @@ def listed_options():
 
 
 def test_help_and_the_man_page_cover_the_option_table():
-    table = re.findall(r'\[OPTION_\w+\] = \{\{"([a-z-]+)"', (REPOSITORY / "src/recipe/options.c").read_text())
+    table = re.findall(r'\[OPTION_\w+\] = \{\{"([a-z-]+)"', (REPOSITORY / "src/flow/recipe/options.c").read_text())
     options = listed_options()
     assert len(table) > 30 and {f"--{name}" for name in table} <= options
     page = (REPOSITORY / "man/avgfs.1").read_text().replace("\\-", "-")

@@ -1,8 +1,8 @@
 /* What the fuzz targets share. Any error is a fine outcome: findings come from the sanitizers and from require. */
 #pragma once
 
-#include "avgfs/format.h"
-#include "avgfs/views.h"
+#include "checkpoint/format/format.h"
+#include "flow/view/make.h"
 
 #include <stdlib.h>
 

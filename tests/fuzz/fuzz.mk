@@ -22,7 +22,7 @@ $(BUILD)/fuzzer: $(FUZZ_SOURCES:%.c=$(BUILD)/%.o) $(CORE_SOURCES:%.c=$(BUILD)/%.
 
 fuzz-seeds:
 	@rm -rf $(BUILD)/fuzz/seeds
-	@PYTHONPATH=tests/loaders $(PYTHON) tests/fuzz/seeds.py $(BUILD)/fuzz/seeds
+	@PYTHONPATH=tests/support $(PYTHON) tests/fuzz/seeds.py $(BUILD)/fuzz/seeds
 
 fuzz-target-%: $(BUILD)/fuzzer fuzz-seeds
 	@mkdir -p $(BUILD)/fuzz/corpus/$*

@@ -1,10 +1,9 @@
 /* One libFuzzer program for every parser. $FUZZ_TARGET says which. */
+#include "checkpoint/container/tar/tar.h"
+#include "checkpoint/container/zip/zip.h"
+#include "checkpoint/format/torch/torch.h"
+#include "flow/recipe/recipe.h"
 #include "fuzz.h"
-
-#include "avgfs/recipe.h"
-#include "avgfs/tar.h"
-#include "avgfs/torch.h"
-#include "avgfs/zip.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -1,6 +1,5 @@
-#include "avgfs/catalog.h"
-
-#include "avgfs/text.h"
+#include "checkpoint/format/catalog.h"
+#include "core/base/text.h"
 
 Catalog *catalog_new(Arena *arena, const char *path) {
     Catalog *catalog = NEW(arena, Catalog);

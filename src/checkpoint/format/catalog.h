@@ -2,8 +2,8 @@
  * on any option, and is immutable once read, so all views share it. */
 #pragma once
 
-#include "avgfs/store.h"
-#include "avgfs/tensor.h"
+#include "core/io/store.h"
+#include "core/tensor/tensor.h"
 
 typedef struct Format Format;
 

@@ -1,9 +1,9 @@
 /* A format is a reader, to a catalog, and a writer, from mixes to virtual files. src/format/table.c lists them all. */
 #pragma once
 
-#include "avgfs/catalog.h"
-#include "avgfs/options.h"
-#include "avgfs/tree.h"
+#include "checkpoint/format/catalog.h"
+#include "core/tree/tree.h"
+#include "flow/recipe/options.h"
 
 /* A checkpoint being read. */
 typedef struct {

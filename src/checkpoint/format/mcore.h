@@ -1,7 +1,7 @@
 /* What Megatron-core's checkpoints have in common, whether their backend is zarr or torch_dist. */
 #pragma once
 
-#include "avgfs/text.h"
+#include "core/base/text.h"
 
 /* Its member MCORE_BACKEND_KEY names the backend. */
 #define MCORE_MARKER "metadata.json"

@@ -1,8 +1,8 @@
 /* Reading a checkpoint: which of its files are weights, which pass through, and which are hidden. */
-#include "avgfs/format.h"
-#include "avgfs/json.h"
-#include "avgfs/map.h"
-#include "avgfs/names.h"
+#include "checkpoint/format/format.h"
+#include "checkpoint/naming/files.h"
+#include "core/base/map.h"
+#include "core/io/json.h"
 
 #include <errno.h>
 #include <string.h>

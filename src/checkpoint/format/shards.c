@@ -1,7 +1,7 @@
 /* Models split over several files, with an index that maps each tensor to its file. */
-#include "avgfs/format.h"
-#include "avgfs/json.h"
-#include "avgfs/map.h"
+#include "checkpoint/format/format.h"
+#include "core/base/map.h"
+#include "core/io/json.h"
 
 #include <ctype.h>
 #include <inttypes.h>

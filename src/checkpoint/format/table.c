@@ -1,11 +1,11 @@
 
-#include "avgfs/deepspeed.h"
-#include "avgfs/format.h"
-#include "avgfs/megatron.h"
-#include "avgfs/safetensors.h"
-#include "avgfs/torch.h"
-#include "avgfs/zarr.h"
-#include "dcp/dcp.h"
+#include "checkpoint/format/dcp/dcp.h"
+#include "checkpoint/format/deepspeed/deepspeed.h"
+#include "checkpoint/format/format.h"
+#include "checkpoint/format/megatron/megatron.h"
+#include "checkpoint/format/safetensors/safetensors.h"
+#include "checkpoint/format/torch/torch.h"
+#include "checkpoint/format/zarr/zarr.h"
 
 static const Format *const formats[] = {
     &safetensors_format, &zarr_zip_format, &torch_format,     &nemo_format,     &zarr2_format,

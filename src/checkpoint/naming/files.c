@@ -1,7 +1,6 @@
-#include "avgfs/names.h"
-
-#include "avgfs/catalog.h"
-#include "avgfs/text.h"
+#include "checkpoint/naming/files.h"
+#include "checkpoint/format/catalog.h"
+#include "core/base/text.h"
 
 #include <ctype.h>
 #include <stdlib.h>

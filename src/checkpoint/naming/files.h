@@ -1,7 +1,7 @@
 /* What the names of files and folders say about checkpoints. */
 #pragma once
 
-#include "avgfs/store.h"
+#include "core/io/store.h"
 
 /* "checkpoint-500", "step=500", "iter_0000500", else "epoch-5". NO_STEP without one. */
 int64_t name_step(const char *name);

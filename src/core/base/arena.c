@@ -1,4 +1,4 @@
-#include "avgfs/arena.h"
+#include "core/base/arena.h"
 
 #include <setjmp.h>
 #include <stdarg.h>

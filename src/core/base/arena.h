@@ -4,8 +4,8 @@
  * message. So code that serves a read uses malloc, and returns error_no_memory(). */
 #pragma once
 
-#include "avgfs/error.h"
-#include "avgfs/limits.h"
+#include "core/base/error.h"
+#include "core/base/limits.h"
 
 typedef struct Arena Arena;
 

@@ -1,4 +1,4 @@
-#include "avgfs/disk.h"
+#include "core/base/disk.h"
 
 #include <dirent.h>
 #include <errno.h>

@@ -1,7 +1,7 @@
 /* Small jobs on the system's own files and folders. A folder descriptor may be AT_FDCWD. */
 #pragma once
 
-#include "avgfs/text.h"
+#include "core/base/text.h"
 
 /* AUTO(descriptor) closes one that is not negative. */
 void descriptor_cleanup(const int *descriptor);

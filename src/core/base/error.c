@@ -1,6 +1,5 @@
-#include "avgfs/error.h"
-
-#include "avgfs/text.h"
+#include "core/base/error.h"
+#include "core/base/text.h"
 
 #include <errno.h>
 #include <stdarg.h>

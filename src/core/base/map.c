@@ -1,4 +1,4 @@
-#include "avgfs/map.h"
+#include "core/base/map.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
 /* A hash table in an arena; {0} is empty. Keys are not copied. Values are never NULL. */
 #pragma once
 
-#include "avgfs/arena.h"
+#include "core/base/arena.h"
 
 typedef struct {
     struct MapSlot *slots;

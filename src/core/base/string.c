@@ -1,4 +1,4 @@
-#include "avgfs/text.h"
+#include "core/base/text.h"
 
 #include <ctype.h>
 #include <fnmatch.h>

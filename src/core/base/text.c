@@ -1,4 +1,4 @@
-#include "avgfs/text.h"
+#include "core/base/text.h"
 
 #include <stdarg.h>
 #include <stdio.h>

@@ -1,7 +1,7 @@
 /* Building text and binary records, and small questions about strings and paths. */
 #pragma once
 
-#include "avgfs/arena.h"
+#include "core/base/arena.h"
 
 /* Start with {.arena = arena}. data ends in a NUL once anything was added. */
 typedef struct {

@@ -1,4 +1,4 @@
-#include "engine.h"
+#include "core/engine/engine_private.h"
 
 #include <inttypes.h>
 #include <malloc.h>

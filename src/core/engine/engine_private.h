@@ -1,7 +1,7 @@
 /* What serves reads for all views: the cache, the kernel, lanes to compute in, prefetch, and the counters. */
 #pragma once
 
-#include "avgfs/views.h"
+#include "flow/view/make.h"
 
 #include <pthread.h>
 #include <stdatomic.h>

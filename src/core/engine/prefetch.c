@@ -1,6 +1,6 @@
 /* Working ahead of sequential readers. The threads of a loader share a handle and jump about, so a stream is a region
  * of a file, not a handle. */
-#include "engine.h"
+#include "core/engine/engine_private.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -1,5 +1,5 @@
 /* Serving a range of a virtual file: literals and cached blocks go out as they lie, and the rest is copied. */
-#include "inside.h"
+#include "flow/view/view_private.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

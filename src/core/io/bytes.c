@@ -1,6 +1,5 @@
-#include "avgfs/bytes.h"
-
-#include "avgfs/text.h"
+#include "core/io/bytes.h"
+#include "core/base/text.h"
 
 #include <inttypes.h>
 #include <string.h>

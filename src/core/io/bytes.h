@@ -1,8 +1,8 @@
 /* Byte sources: anything with a size and a positioned read. Immutable, thread-safe, and owned by an arena. */
 #pragma once
 
-#include "avgfs/arena.h"
-#include "avgfs/cache.h"
+#include "core/base/arena.h"
+#include "core/io/cache.h"
 
 typedef struct Bytes Bytes;
 

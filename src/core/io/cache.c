@@ -1,6 +1,5 @@
-#include "avgfs/cache.h"
-
-#include "avgfs/map.h"
+#include "core/io/cache.h"
+#include "core/base/map.h"
 
 #include <pthread.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* One LRU with one byte budget for computed blocks and decoded chunks. Thread-safe. */
 #pragma once
 
-#include "avgfs/error.h"
+#include "core/base/error.h"
 
 typedef struct Cache Cache;
 typedef struct CacheEntry CacheEntry;

@@ -1,4 +1,4 @@
-#include "avgfs/codec.h"
+#include "core/io/codec.h"
 
 #define ZLIB_CONST
 #include <blosc.h>

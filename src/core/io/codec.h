@@ -1,7 +1,7 @@
 /* Decompression and checksums. Thread-safe, and never writes more than the caller has room for. */
 #pragma once
 
-#include "avgfs/bytes.h"
+#include "core/io/bytes.h"
 
 typedef enum {
     CODEC_ZSTD,  /* one frame or several */

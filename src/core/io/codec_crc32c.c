@@ -1,4 +1,4 @@
-#include "avgfs/codec.h"
+#include "core/io/codec.h"
 
 /* Bit-reversed. */
 #define CASTAGNOLI 0x82F63B78U

@@ -1,7 +1,7 @@
 /* A file on disk as a byte source, and what a Reading must know of it. */
 #pragma once
 
-#include "avgfs/bytes.h"
+#include "core/io/bytes.h"
 
 #include <stdatomic.h>
 #include <sys/stat.h>

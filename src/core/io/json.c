@@ -1,5 +1,5 @@
 /* Parsing with cJSON, after making the text into something that it reads safely. */
-#include "avgfs/json.h"
+#include "core/io/json.h"
 
 #include <errno.h>
 #include <math.h>

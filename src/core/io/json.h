@@ -1,8 +1,8 @@
 /* JSON as people and Python write it. cJSON alters numbers when it prints, so output is built, or edited, as text. */
 #pragma once
 
-#include "avgfs/bytes.h"
-#include "avgfs/text.h"
+#include "core/base/text.h"
+#include "core/io/bytes.h"
 
 #include <cJSON.h>
 

@@ -1,5 +1,5 @@
 /* JSON as text: finding members without parsing them, editing one, and writing. */
-#include "avgfs/json.h"
+#include "core/io/json.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-#include "file.h"
+#include "core/io/file_private.h"
 
 #include <errno.h>
 #include <pthread.h>

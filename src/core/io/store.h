@@ -2,7 +2,7 @@
  * top, which is "". */
 #pragma once
 
-#include "avgfs/bytes.h"
+#include "core/io/bytes.h"
 
 typedef struct Store Store;
 

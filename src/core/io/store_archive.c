@@ -1,5 +1,5 @@
-#include "avgfs/text.h"
-#include "store_kind.h"
+#include "core/base/text.h"
+#include "core/io/store_private.h"
 
 #include <limits.h>
 #include <string.h>

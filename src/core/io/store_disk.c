@@ -1,6 +1,6 @@
-#include "avgfs/text.h"
-#include "file.h"
-#include "store_kind.h"
+#include "core/base/text.h"
+#include "core/io/file_private.h"
+#include "core/io/store_private.h"
 
 #include <dirent.h>
 #include <errno.h>

@@ -1,8 +1,8 @@
 /* What each kind of store implements. */
 #pragma once
 
-#include "avgfs/map.h"
-#include "avgfs/store.h"
+#include "core/base/map.h"
+#include "core/io/store.h"
 
 typedef struct {
     Error *(*list)(Store *store, Arena *arena, const char *folder, Listing *listing);

@@ -1,8 +1,8 @@
 /* The formula as it is written, four binary64 lanes at a time, for any mixture of dtypes. */
-#include "kernels.h"
+#include "core/kernel/kernel_private.h"
 
 #if defined(__x86_64__)
-#include "avx2.h"
+#include "core/kernel/avx2.h"
 
 #include <math.h>
 

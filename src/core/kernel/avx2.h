@@ -1,7 +1,7 @@
 /* Loads, stores and roundings that both AVX2 paths use. */
 #pragma once
 
-#include "kernels.h"
+#include "core/kernel/kernel_private.h"
 
 #include <immintrin.h>
 

@@ -15,10 +15,10 @@
  * the rounding to 16 bits only by landing on a midpoint m that it did not equal. But m has at most 12 bits and so has
  * the divisor, so m * divisor is a float32; any other float32 s is more than u above it, relatively, or at least u
  * below it, which is farther than rounding moves a value towards m. */
-#include "kernels.h"
+#include "core/kernel/kernel_private.h"
 
 #if defined(__x86_64__)
-#include "avx2.h"
+#include "core/kernel/avx2.h"
 
 #include <math.h>
 

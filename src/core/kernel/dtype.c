@@ -1,4 +1,4 @@
-#include "kernels.h"
+#include "core/kernel/kernel_private.h"
 
 #include <math.h>
 #include <string.h>

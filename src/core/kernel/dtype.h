@@ -1,7 +1,7 @@
 /* Element types, and exact conversions of one float. */
 #pragma once
 
-#include "avgfs/error.h"
+#include "core/base/error.h"
 
 typedef enum {
     DTYPE_NONE,

@@ -1,4 +1,4 @@
-#include "kernels.h"
+#include "core/kernel/kernel_private.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>

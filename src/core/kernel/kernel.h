@@ -5,7 +5,7 @@
  * with one rounding to nearest even. Every kernel gives the same bits. */
 #pragma once
 
-#include "avgfs/dtype.h"
+#include "core/kernel/dtype.h"
 
 typedef struct {
     size_t term_count;         /* at least 1 */

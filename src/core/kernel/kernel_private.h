@@ -1,8 +1,8 @@
 /* What the kernels share. */
 #pragma once
 
-#include "avgfs/kernel.h"
-#include "avgfs/limits.h"
+#include "core/base/limits.h"
+#include "core/kernel/kernel.h"
 
 #include <string.h>
 

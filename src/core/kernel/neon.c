@@ -1,5 +1,5 @@
 /* The formula as it is written, two binary64 lanes at a time. */
-#include "kernels.h"
+#include "core/kernel/kernel_private.h"
 
 #if defined(__aarch64__)
 #include <arm_neon.h>

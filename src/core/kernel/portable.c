@@ -1,5 +1,5 @@
 /* The definition of the arithmetic, in plain C. */
-#include "kernels.h"
+#include "core/kernel/kernel_private.h"
 
 #define TILE 512
 

@@ -4,7 +4,7 @@
  * That is the sum of the same product over the box's elements, and those of different elements are linearly
  * independent. So the boxes' products add up to the shape's, as polynomials, exactly when each element is covered once.
  * They are compared at a random point modulo 2^61 - 1, which misses a fault with a chance of about rank / 2^61. */
-#include "gather.h"
+#include "core/tensor/gather.h"
 
 #include <sys/random.h>
 #include <time.h>

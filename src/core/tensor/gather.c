@@ -1,5 +1,5 @@
-#include "gather.h"
-#include "strided.h"
+#include "core/tensor/gather.h"
+#include "core/tensor/strided.h"
 
 /* A strided read is advised only if at least one part in this many of its span is wanted. */
 #define ADVISED_SPARSENESS 4

@@ -1,7 +1,7 @@
 /* Finding a tensor's elements in its pieces. Every range lies inside the tensor, whose elements are whole bytes. */
 #pragma once
 
-#include "region.h"
+#include "core/tensor/region.h"
 
 /* Refuses a piece that passes the end of its bytes. Its strides are filled in, and it is not empty. */
 MUST_USE Error *piece_check_bounds(const Piece *piece, unsigned rank, size_t size);

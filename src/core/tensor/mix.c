@@ -1,7 +1,6 @@
-#include "avgfs/mix.h"
-
-#include "gather.h"
-#include "strided.h"
+#include "core/tensor/mix.h"
+#include "core/tensor/gather.h"
+#include "core/tensor/strided.h"
 
 #include <string.h>
 

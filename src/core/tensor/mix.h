@@ -1,8 +1,8 @@
 /* One output tensor: weighted terms of one shape, a divisor and an output dtype. */
 #pragma once
 
-#include "avgfs/kernel.h"
-#include "avgfs/tensor.h"
+#include "core/kernel/kernel.h"
+#include "core/tensor/tensor.h"
 
 typedef enum {
     MIX_AVERAGE,      /* the kernel's formula; complex by component */

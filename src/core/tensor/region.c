@@ -1,4 +1,4 @@
-#include "region.h"
+#include "core/tensor/region.h"
 
 void region_of_box(Region *region, const Box *box, const uint64_t *shape, unsigned rank) {
     region->rank = rank;

@@ -1,7 +1,7 @@
 /* Boxes by value, and the geometry of reading them. All of it is in elements, unless it says bytes. */
 #pragma once
 
-#include "avgfs/tensor.h"
+#include "core/tensor/tensor.h"
 
 typedef struct {
     unsigned rank;

@@ -1,4 +1,4 @@
-#include "strided.h"
+#include "core/tensor/strided.h"
 
 #include <string.h>
 

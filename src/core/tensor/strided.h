@@ -1,7 +1,7 @@
 /* Copying a region from one strided layout to another. */
 #pragma once
 
-#include "region.h"
+#include "core/tensor/region.h"
 
 typedef struct {
     uint64_t extent;

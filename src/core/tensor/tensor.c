@@ -1,8 +1,7 @@
 /* Making, cutting, joining and comparing tensors. No element is read here. */
-#include "gather.h"
-
-#include "avgfs/map.h"
-#include "avgfs/text.h"
+#include "core/base/map.h"
+#include "core/base/text.h"
+#include "core/tensor/gather.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -3,8 +3,8 @@
  */
 #pragma once
 
-#include "avgfs/bytes.h"
-#include "avgfs/dtype.h"
+#include "core/io/bytes.h"
+#include "core/kernel/dtype.h"
 
 /* rank numbers each. */
 typedef struct {

@@ -1,7 +1,7 @@
 /* Walking a tree by node number. Ordinary nodes count up from the root; computed folders take ranges above them. */
 #pragma once
 
-#include "avgfs/view.h"
+#include "flow/view/view.h"
 
 /* Leaves a folder out of its parent's listing. */
 void tree_unlist(Tree *tree, const char *path);

@@ -1,5 +1,5 @@
-#include "avgfs/map.h"
-#include "nodes.h"
+#include "core/base/map.h"
+#include "core/tree/nodes.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -2,8 +2,8 @@
  * vfile_add_literal's data, so the rest must live in the tree's arena or in a catalog. */
 #pragma once
 
-#include "avgfs/mix.h"
-#include "avgfs/text.h"
+#include "core/base/text.h"
+#include "core/tensor/mix.h"
 
 #include <limits.h>
 

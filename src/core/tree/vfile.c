@@ -1,4 +1,4 @@
-#include "avgfs/tree.h"
+#include "core/tree/tree.h"
 
 static void add_extent(VFile *file, Extent extent) {
     if (!extent.length)

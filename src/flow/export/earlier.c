@@ -1,8 +1,8 @@
 /* Telling an earlier export from a user's own files. A recipe beside them proves nothing: people write recipes, and
  * one outlives the export that was deleted. */
-#include "avgfs/disk.h"
-#include "avgfs/export.h"
-#include "avgfs/session.h"
+#include "core/base/disk.h"
+#include "flow/export/export.h"
+#include "flow/session/session.h"
 
 #include <fcntl.h>
 #include <string.h>

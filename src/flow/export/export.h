@@ -1,8 +1,8 @@
 /* Writing a view to disk. It is built in a hidden staging folder beside its destination, and then renamed. */
 #pragma once
 
-#include "avgfs/store.h"
-#include "avgfs/view.h"
+#include "core/io/store.h"
+#include "flow/view/view.h"
 
 #include <signal.h>
 

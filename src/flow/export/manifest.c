@@ -1,5 +1,5 @@
-#include "avgfs/disk.h"
-#include "avgfs/export.h"
+#include "core/base/disk.h"
+#include "flow/export/export.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,7 +1,7 @@
 /* Beside DEST, a running export has the folder .DEST.avgfs-tmp-XXXXXX, and the parts of one share
  * .DEST.avgfs-parts-N-HASH. Parts rely on nothing but mkdir and rename being atomic, which holds on NFS. */
-#include "avgfs/disk.h"
-#include "avgfs/export.h"
+#include "core/base/disk.h"
+#include "flow/export/export.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,6 +1,6 @@
 /* The bloom layout: all ranks joined, under the names of the Hugging Face model. Both keep the rows of the query, key
  * and value weights head by head, so nothing is permuted. */
-#include "layout.h"
+#include "flow/layout/layout_private.h"
 
 #include <inttypes.h>
 #include <string.h>

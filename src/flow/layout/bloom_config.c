@@ -1,5 +1,5 @@
 /* The config.json of the bloom layout. A derived config goes through the same checks as a given one. */
-#include "layout.h"
+#include "flow/layout/layout_private.h"
 
 #include <inttypes.h>
 #include <math.h>

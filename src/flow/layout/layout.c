@@ -1,4 +1,4 @@
-#include "layout.h"
+#include "flow/layout/layout_private.h"
 
 #define BIT(option) (1ULL << (option))
 #define LAYOUT_OPTIONS (BIT(OPTION_TP) | BIT(OPTION_PP) | BIT(OPTION_RELEASE) | BIT(OPTION_TP_RULE))

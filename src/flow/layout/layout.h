@@ -1,8 +1,8 @@
 /* Catalog to catalog, moving no data: renames, joins and splits. This is what the layout option selects. */
 #pragma once
 
-#include "avgfs/catalog.h"
-#include "avgfs/options.h"
+#include "checkpoint/format/catalog.h"
+#include "flow/recipe/options.h"
 
 /* Called for every selected source. Where there is nothing to do, *result is source. The result lives in arena and may
  * point into source and assets. assets holds the files of the assets option, which join the view afterwards and

@@ -1,9 +1,9 @@
 /* What the layouts share: a request, and tensors as the tensor-parallel ranks hold them. */
 #pragma once
 
-#include "avgfs/deepspeed.h"
-#include "avgfs/json.h"
-#include "avgfs/transform.h"
+#include "checkpoint/format/deepspeed/deepspeed.h"
+#include "core/io/json.h"
+#include "flow/layout/layout.h"
 
 typedef struct {
     Arena *arena;

@@ -1,5 +1,5 @@
 /* The megatron layout: a file for each target rank and stage, holding the nested dict of Megatron's legacy GPT. */
-#include "layout.h"
+#include "flow/layout/layout_private.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -1,5 +1,5 @@
 /* How Megatron cuts each tensor over the tensor-parallel ranks, and cutting it again for another degree. */
-#include "layout.h"
+#include "flow/layout/layout_private.h"
 
 #include <fnmatch.h>
 #include <inttypes.h>

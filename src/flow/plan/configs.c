@@ -1,6 +1,6 @@
 /* Comparing the files beside the weights: equal shapes do not make two models the same model. */
-#include "avgfs/names.h"
-#include "planner.h"
+#include "checkpoint/naming/files.h"
+#include "flow/plan/plan_private.h"
 
 #include <string.h>
 

@@ -1,5 +1,5 @@
 /* Deciding whether each tensor is averaged, copied or dropped, and building its mix. */
-#include "planner.h"
+#include "flow/plan/plan_private.h"
 
 #include <fnmatch.h>
 #include <math.h>

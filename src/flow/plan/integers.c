@@ -1,5 +1,5 @@
 /* Integer and boolean tensors, which may be counters, indices or packed weights. */
-#include "planner.h"
+#include "flow/plan/plan_private.h"
 
 #include <string.h>
 

@@ -1,5 +1,5 @@
 /* Pairing each source's tensors with the template's, by name alone. */
-#include "planner.h"
+#include "flow/plan/plan_private.h"
 
 #include <string.h>
 

@@ -1,5 +1,5 @@
-#include "avgfs/transform.h"
-#include "planner.h"
+#include "flow/layout/layout.h"
+#include "flow/plan/plan_private.h"
 
 #include <string.h>
 

@@ -1,8 +1,8 @@
 /* From a recipe's catalogs to mixes: each tensor's fate, decided and checked before a byte is served. */
 #pragma once
 
-#include "avgfs/format.h"
-#include "avgfs/recipe.h"
+#include "checkpoint/format/format.h"
+#include "flow/recipe/recipe.h"
 
 /* What becomes of one part of the template. */
 typedef struct {

@@ -1,7 +1,7 @@
 /* The steps of making a plan: expose each catalog's tensors, pair them by id, then decide each one's fate. */
 #pragma once
 
-#include "avgfs/plan.h"
+#include "flow/plan/plan.h"
 
 /* A tensor as the options show it. */
 typedef struct {

@@ -1,5 +1,5 @@
 /* Quantised weights are codes and scales, and mean something only together. */
-#include "planner.h"
+#include "flow/plan/plan_private.h"
 
 #include <string.h>
 

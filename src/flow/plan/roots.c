@@ -1,6 +1,6 @@
 /* Finding the roots that hold a catalog's weights, and naming tensors from them. */
-#include "avgfs/names.h"
-#include "planner.h"
+#include "checkpoint/naming/files.h"
+#include "flow/plan/plan_private.h"
 
 #include <string.h>
 

@@ -1,6 +1,6 @@
 /* Finding options by name, and reading them from a view's path. */
-#include "avgfs/options.h"
-#include "avgfs/text.h"
+#include "core/base/text.h"
+#include "flow/recipe/options.h"
 
 #include <ctype.h>
 #include <string.h>

@@ -1,6 +1,5 @@
-#include "avgfs/options.h"
-
-#include "avgfs/text.h"
+#include "flow/recipe/options.h"
+#include "core/base/text.h"
 
 #include <ctype.h>
 #include <math.h>

@@ -1,8 +1,8 @@
 /* One table of options for four spellings: --last 5, -o last=5, "last": 5 in a recipe, and @last:5 in a path. */
 #pragma once
 
-#include "avgfs/arena.h"
-#include "avgfs/dtype.h"
+#include "core/base/arena.h"
+#include "core/kernel/dtype.h"
 
 typedef enum {
     OPTION_MIN_STEP,

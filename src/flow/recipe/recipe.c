@@ -1,5 +1,5 @@
 /* Weighting the selected sources. */
-#include "avgfs/recipe.h"
+#include "flow/recipe/recipe.h"
 
 #include <inttypes.h>
 #include <math.h>

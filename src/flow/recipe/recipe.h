@@ -1,9 +1,9 @@
 /* Which sources a view averages, and with what weights. */
 #pragma once
 
-#include "avgfs/json.h"
-#include "avgfs/options.h"
-#include "avgfs/source.h"
+#include "core/io/json.h"
+#include "flow/recipe/options.h"
+#include "flow/source/source.h"
 
 typedef struct {
     Candidate candidate;

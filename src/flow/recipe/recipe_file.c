@@ -1,7 +1,7 @@
 /* Recipes as JSON. Version 1:
  *
  *     {"avgfs": 1, "sources": [{"path", "step", "weight", "fingerprint"}, ...], "divisor": 4, "options": {...}} */
-#include "avgfs/recipe.h"
+#include "flow/recipe/recipe.h"
 
 #include <fcntl.h>
 #include <inttypes.h>

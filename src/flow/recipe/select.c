@@ -1,4 +1,4 @@
-#include "avgfs/recipe.h"
+#include "flow/recipe/recipe.h"
 
 #include <errno.h>
 #include <inttypes.h>

@@ -1,5 +1,5 @@
 /* Following a live run: looking again, and naming a fixed view of the newest window in the file "latest". */
-#include "inside.h"
+#include "flow/session/session_private.h"
 
 #include <inttypes.h>
 #include <string.h>

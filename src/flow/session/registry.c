@@ -1,5 +1,5 @@
 /* Views by path: made at their first look-up, and dropped when they have gone unused for a while. */
-#include "inside.h"
+#include "flow/session/session_private.h"
 
 #include <malloc.h>
 #include <stdio.h>

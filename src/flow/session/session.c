@@ -1,4 +1,4 @@
-#include "inside.h"
+#include "flow/session/session_private.h"
 
 #include <errno.h>
 #include <stdlib.h>

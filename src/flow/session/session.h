@@ -1,9 +1,9 @@
 /* One run of avgfs: the sources, the cache, and the views made from them. It knows nothing of FUSE. */
 #pragma once
 
-#include "avgfs/options.h"
-#include "avgfs/store.h"
-#include "avgfs/view.h"
+#include "core/io/store.h"
+#include "flow/recipe/options.h"
+#include "flow/view/view.h"
 
 typedef struct Session Session;
 

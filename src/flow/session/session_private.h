@@ -1,7 +1,7 @@
 #pragma once
 
-#include "avgfs/session.h"
-#include "avgfs/views.h"
+#include "flow/session/session.h"
+#include "flow/view/make.h"
 
 #include <pthread.h>
 

@@ -1,8 +1,8 @@
 /* Opening the checkpoints that arguments name or lead to, and putting them in recipe order. */
-#include "avgfs/names.h"
-#include "avgfs/source.h"
-#include "avgfs/text.h"
-#include "run.h"
+#include "checkpoint/naming/files.h"
+#include "core/base/text.h"
+#include "flow/source/run_private.h"
+#include "flow/source/source.h"
 
 #include <errno.h>
 #include <glob.h>

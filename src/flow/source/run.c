@@ -1,9 +1,8 @@
-#include "run.h"
-
-#include "avgfs/disk.h"
-#include "avgfs/format.h"
-#include "avgfs/map.h"
-#include "avgfs/names.h"
+#include "checkpoint/format/format.h"
+#include "checkpoint/naming/files.h"
+#include "core/base/disk.h"
+#include "core/base/map.h"
+#include "flow/source/run_private.h"
 
 #include <dirent.h>
 #include <errno.h>

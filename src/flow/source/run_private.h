@@ -1,7 +1,7 @@
 /* Telling a run folder from a checkpoint, and finished saves from the rest, by names and times alone. */
 #pragma once
 
-#include "avgfs/store.h"
+#include "core/io/store.h"
 
 typedef struct {
     bool is_run;

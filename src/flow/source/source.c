@@ -1,7 +1,6 @@
-#include "avgfs/source.h"
-
-#include "avgfs/format.h"
-#include "avgfs/json.h"
+#include "flow/source/source.h"
+#include "checkpoint/format/format.h"
+#include "core/io/json.h"
 
 #include <ctype.h>
 #include <inttypes.h>

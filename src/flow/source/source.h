@@ -1,8 +1,8 @@
 /* From what the user typed to open checkpoints in recipe order. */
 #pragma once
 
-#include "avgfs/catalog.h"
-#include "avgfs/map.h"
+#include "checkpoint/format/catalog.h"
+#include "core/base/map.h"
 
 #include <stdatomic.h>
 

@@ -1,5 +1,5 @@
 /* A view in words and tables. */
-#include "inside.h"
+#include "flow/view/view_private.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -1,8 +1,8 @@
 /* Making views, and the engine that they share. */
 #pragma once
 
-#include "avgfs/recipe.h"
-#include "avgfs/view.h"
+#include "flow/recipe/recipe.h"
+#include "flow/view/view.h"
 
 typedef struct Engine Engine;
 

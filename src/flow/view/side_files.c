@@ -1,6 +1,6 @@
 /* The files around the weights: the assets', then the template's, with config.json kept true. */
-#include "avgfs/names.h"
-#include "inside.h"
+#include "checkpoint/naming/files.h"
+#include "flow/view/view_private.h"
 
 #include <string.h>
 

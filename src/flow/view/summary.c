@@ -1,5 +1,5 @@
 /* One tensor in a few lines. Every number has a fixed width, so that the size is known without computing any. */
-#include "inside.h"
+#include "flow/view/view_private.h"
 
 #include <inttypes.h>
 #include <math.h>

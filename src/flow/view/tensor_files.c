@@ -1,5 +1,5 @@
 /* .avgfs/tensors: NAME.npy and NAME.txt for each tensor. Sizes are known at once, and contents only when read. */
-#include "inside.h"
+#include "flow/view/view_private.h"
 
 #include <inttypes.h>
 #include <stdio.h>

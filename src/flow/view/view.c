@@ -1,4 +1,4 @@
-#include "inside.h"
+#include "flow/view/view_private.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 /* A view is an immutable tree of virtual files. Reference-counted and thread-safe. */
 #pragma once
 
-#include "avgfs/tree.h"
+#include "core/tree/tree.h"
 
 #include <sys/uio.h>
 

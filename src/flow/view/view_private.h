@@ -1,9 +1,9 @@
 /* A view's fields, for the files that build, describe and read it. */
 #pragma once
 
-#include "avgfs/plan.h"
-#include "engine.h"
-#include "nodes.h"
+#include "core/engine/engine_private.h"
+#include "core/tree/nodes.h"
+#include "flow/plan/plan.h"
 
 typedef enum { LIVE_STATS, LIVE_ERRORS, LIVE_TENSORS, LIVE_LATEST, LIVE_KINDS } LiveKind;
 

@@ -1,6 +1,6 @@
 /* Giving each part of a plan a place in the tree, and handing it to its format's writer. */
-#include "avgfs/names.h"
-#include "inside.h"
+#include "checkpoint/naming/files.h"
+#include "flow/view/view_private.h"
 
 #include <string.h>
 

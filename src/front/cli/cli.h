@@ -1,7 +1,7 @@
 /* The command line: parsing it, and what the commands share. */
 #pragma once
 
-#include "avgfs/daemon.h"
+#include "front/fuse/daemon.h"
 
 #include <stdio.h>
 #include <sys/resource.h>

@@ -1,5 +1,5 @@
-#include "avgfs/export.h"
-#include "avgfs/cli.h"
+#include "flow/export/export.h"
+#include "front/cli/cli.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -1,5 +1,5 @@
 /* --help, --version and --list-options, all from the tables. */
-#include "avgfs/cli.h"
+#include "front/cli/cli.h"
 
 #include <string.h>
 

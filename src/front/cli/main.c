@@ -1,4 +1,4 @@
-#include "avgfs/cli.h"
+#include "front/cli/cli.h"
 
 #include <fcntl.h>
 #include <signal.h>

@@ -1,4 +1,4 @@
-#include "avgfs/cli.h"
+#include "front/cli/cli.h"
 
 Error *cli_print(FILE *stream, const Text *text) {
     if (fwrite(text_string(text), 1, text->length, stream) != text->length || fflush(stream))

@@ -1,4 +1,4 @@
-#include "avgfs/cli.h"
+#include "front/cli/cli.h"
 
 Error *command_plan(Invocation *invocation) {
     AUTO(session) Session *session = NULL;

@@ -1,4 +1,4 @@
-#include "avgfs/cli.h"
+#include "front/cli/cli.h"
 
 enum {
     MOUNT = 1 << COMMAND_MOUNT,

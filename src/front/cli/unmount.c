@@ -1,6 +1,6 @@
-#include "avgfs/cli.h"
-#include "avgfs/disk.h"
-#include "avgfs/mounts.h"
+#include "core/base/disk.h"
+#include "front/cli/cli.h"
+#include "front/fuse/mount_table.h"
 
 #include <errno.h>
 

@@ -1,5 +1,5 @@
 /* libfuse's own loop is configured differently before and after 3.12, and ends its threads by cancelling them. */
-#include "channel.h"
+#include "front/fuse/channel.h"
 
 #include <errno.h>
 #include <linux/fuse.h>

@@ -1,7 +1,6 @@
-#include "avgfs/daemon.h"
-
-#include "avgfs/mounts.h"
-#include "filesystem.h"
+#include "front/fuse/daemon.h"
+#include "front/fuse/filesystem.h"
+#include "front/fuse/mount_table.h"
 
 #include <errno.h>
 #include <poll.h>

@@ -1,7 +1,7 @@
 /* The process that serves a mount. A first SIGTERM or SIGINT detaches it lazily, and a second ends it. */
 #pragma once
 
-#include "avgfs/session.h"
+#include "flow/session/session.h"
 
 /* {0} is the default. */
 typedef struct {

@@ -1,4 +1,4 @@
-#include "filesystem.h"
+#include "front/fuse/filesystem.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -1,9 +1,9 @@
 /* A session's views as FUSE operations. An inode number is a view's id and a node, so there is no table of them. */
 #pragma once
 
-#include "avgfs/session.h"
-#include "channel.h"
-#include "pages.h"
+#include "flow/session/session.h"
+#include "front/fuse/channel.h"
+#include "front/fuse/pages.h"
 
 #include <pthread.h>
 

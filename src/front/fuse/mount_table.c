@@ -1,6 +1,5 @@
-#include "avgfs/mounts.h"
-
-#include "avgfs/disk.h"
+#include "front/fuse/mount_table.h"
+#include "core/base/disk.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,7 +1,7 @@
 /* The system's mounts: finding one, removing it, and naming who keeps it busy. Paths are absolute and resolved. */
 #pragma once
 
-#include "avgfs/text.h"
+#include "core/base/text.h"
 
 #include <sys/types.h>
 

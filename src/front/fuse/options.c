@@ -1,5 +1,5 @@
-#include "avgfs/daemon.h"
-#include "channel.h"
+#include "front/fuse/channel.h"
+#include "front/fuse/daemon.h"
 
 #include <string.h>
 

@@ -1,6 +1,5 @@
-#include "pages.h"
-
-#include "avgfs/limits.h"
+#include "front/fuse/pages.h"
+#include "core/base/limits.h"
 
 #define SMALLEST_TRACKED (32 * MIB)
 

@@ -3,7 +3,7 @@
  * the pages of other @ views' closed files are dropped. */
 #pragma once
 
-#include "channel.h"
+#include "front/fuse/channel.h"
 
 #include <pthread.h>
 #include <stdbool.h>

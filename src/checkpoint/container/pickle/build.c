@@ -1,4 +1,4 @@
-#include "avgfs/pickle.h"
+#include "checkpoint/container/pickle/pickle.h"
 
 #include <string.h>
 

@@ -1,5 +1,5 @@
-#include "input.h"
-#include "opcodes.h"
+#include "checkpoint/container/pickle/input.h"
+#include "checkpoint/container/pickle/opcodes.h"
 
 #include <ctype.h>
 #include <errno.h>

@@ -1,7 +1,7 @@
 /* The reader's input: buffered bytes, the values spelled in them, and the memory that those may take. */
 #pragma once
 
-#include "avgfs/pickle.h"
+#include "checkpoint/container/pickle/pickle.h"
 
 typedef struct {
     Arena *arena; /* the graph's */

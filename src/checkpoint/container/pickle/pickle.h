@@ -4,9 +4,9 @@
  * Every accessor accepts NULL or a node of the wrong kind, and then finds nothing, so look-ups chain. */
 #pragma once
 
-#include "avgfs/map.h"
-#include "avgfs/tensor.h"
-#include "avgfs/text.h"
+#include "core/base/map.h"
+#include "core/base/text.h"
+#include "core/tensor/tensor.h"
 
 typedef enum {
     PICKLE_NONE,

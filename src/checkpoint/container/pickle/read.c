@@ -1,6 +1,6 @@
 /* The pickle machine, where a call makes a node that records it. */
-#include "input.h"
-#include "opcodes.h"
+#include "checkpoint/container/pickle/input.h"
+#include "checkpoint/container/pickle/opcodes.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -1,5 +1,5 @@
-#include "avgfs/pickle.h"
-#include "opcodes.h"
+#include "checkpoint/container/pickle/opcodes.h"
+#include "checkpoint/container/pickle/pickle.h"
 
 #include <string.h>
 

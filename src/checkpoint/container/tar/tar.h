@@ -1,8 +1,8 @@
 /* Uncompressed tar archives: ustar, with the PAX and GNU ways of giving long names and large sizes. */
 #pragma once
 
-#include "avgfs/store.h"
-#include "avgfs/tree.h"
+#include "core/io/store.h"
+#include "core/tree/tree.h"
 
 #define TAR_BLOCK 512
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "avgfs/tar.h"
+#include "checkpoint/container/tar/tar.h"
 
 /* Numbers are octal text. */
 typedef struct {

@@ -1,4 +1,4 @@
-#include "tar_header.h"
+#include "checkpoint/container/tar/tar_private.h"
 
 #include <inttypes.h>
 #include <stdio.h>

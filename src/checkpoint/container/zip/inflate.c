@@ -1,6 +1,6 @@
 /* libzip is shown an archive of the one member. Opening the real one would cost its whole directory each time, and a
  * handle that stayed open could not be shared by threads. */
-#include "zip_records.h"
+#include "checkpoint/container/zip/zip_private.h"
 
 #include <errno.h>
 #include <zip.h>

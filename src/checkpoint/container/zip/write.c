@@ -1,4 +1,4 @@
-#include "zip_records.h"
+#include "checkpoint/container/zip/zip_private.h"
 
 #include <string.h>
 #include <zlib.h>

@@ -2,8 +2,8 @@
  * here, and libzip only inflates. */
 #pragma once
 
-#include "avgfs/store.h"
-#include "avgfs/tree.h"
+#include "core/io/store.h"
+#include "core/tree/tree.h"
 
 typedef struct {
     const char *name;

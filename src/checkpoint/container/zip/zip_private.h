@@ -9,7 +9,7 @@
  */
 #pragma once
 
-#include "avgfs/zip.h"
+#include "checkpoint/container/zip/zip.h"
 
 enum {
     ZIP_LOCAL_SIGNATURE = 0x04034b50,

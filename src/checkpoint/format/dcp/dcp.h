@@ -2,7 +2,7 @@
  * is what torch.save makes of one chunk of a tensor, or of some other object. */
 #pragma once
 
-#include "avgfs/torch.h"
+#include "checkpoint/format/torch/torch.h"
 
 #define DCP_METADATA ".metadata"
 

@@ -3,8 +3,8 @@
  *       storage_data         {MetadataIndex(fqn, offset): _StorageInfo(relative_path, offset, length)}
  *       planner_data         {name: (key, key, ...)}, or None
  */
-#include "avgfs/mcore.h"
-#include "dcp.h"
+#include "checkpoint/format/dcp/dcp.h"
+#include "checkpoint/format/mcore.h"
 
 #include <string.h>
 

@@ -1,6 +1,6 @@
-#include "avgfs/json.h"
-#include "avgfs/mcore.h"
-#include "dcp.h"
+#include "checkpoint/format/dcp/dcp.h"
+#include "checkpoint/format/mcore.h"
+#include "core/io/json.h"
 
 #include <string.h>
 

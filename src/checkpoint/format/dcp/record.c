@@ -1,6 +1,6 @@
 /* From the record of a chunk to a piece of its tensor. */
-#include "avgfs/codec.h"
-#include "dcp.h"
+#include "checkpoint/format/dcp/dcp.h"
+#include "core/io/codec.h"
 
 #include <stdlib.h>
 

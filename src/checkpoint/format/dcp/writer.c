@@ -1,7 +1,7 @@
 /* New records in files of the template's names, and its metadata with three dicts made anew. A tensor that the
  * template does not have is one chunk. */
-#include "avgfs/mcore.h"
-#include "dcp.h"
+#include "checkpoint/format/dcp/dcp.h"
+#include "checkpoint/format/mcore.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
 /* The two kinds of tag folder, and the names of their files as name_has_numbers spells them. */
 #pragma once
 
-#include "avgfs/deepspeed.h"
+#include "checkpoint/format/deepspeed/deepspeed.h"
 
 #define STATE_FILE "mp_rank_#_model_states.pt"
 #define STAGE_3_STATE_FILE "zero_pp_rank_#_mp_rank_#_model_states.pt"

@@ -1,4 +1,4 @@
-#include "folder.h"
+#include "checkpoint/format/deepspeed/deepspeed_private.h"
 
 bool is_layer_file(const char *name, uint64_t numbers[2]) {
     if (name_has_numbers(name, "layer_#-model_#-model_states.pt", numbers))

@@ -2,7 +2,7 @@
  *
  *   stages 1, 2   0: [a a a b b]  1: [b b b b .]   a group's buffers end to end hold its parameters end to end
  *   stage 3       0: [a a b b b]  1: [a . b b b]   each rank holds an equal share of every parameter, padded */
-#include "zero.h"
+#include "checkpoint/format/deepspeed/zero.h"
 
 #include <inttypes.h>
 

@@ -1,5 +1,5 @@
 /* A pipeline folder. Each layer's file is a part of its own; the layouts find them again through the Pipeline. */
-#include "folder.h"
+#include "checkpoint/format/deepspeed/deepspeed_private.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

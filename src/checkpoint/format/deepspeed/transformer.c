@@ -1,5 +1,5 @@
 /* Forks of Megatron-DeepSpeed number their layers differently, so a layer's role comes from its keys. */
-#include "avgfs/deepspeed.h"
+#include "checkpoint/format/deepspeed/deepspeed.h"
 
 #include <inttypes.h>
 

@@ -1,4 +1,4 @@
-#include "zero.h"
+#include "checkpoint/format/deepspeed/zero.h"
 
 #include <inttypes.h>
 

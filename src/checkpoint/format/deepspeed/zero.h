@@ -1,7 +1,7 @@
 /* A ZeRO folder being read: zero.c opens its files, and partitions.c finds the weights in them. */
 #pragma once
 
-#include "folder.h"
+#include "checkpoint/format/deepspeed/deepspeed_private.h"
 
 typedef struct {
     const char *name;

@@ -1,5 +1,5 @@
 /* One iteration of a legacy Megatron run. Each rank's file is a part of its own, so nothing is merged. */
-#include "avgfs/megatron.h"
+#include "checkpoint/format/megatron/megatron.h"
 
 #include <inttypes.h>
 

@@ -1,7 +1,7 @@
 /* Megatron's legacy tree: a tracker file beside iter_NNNNNNN/mp_rank_TT[_PPP][_EEE]/model_optim_rng.pt. */
 #pragma once
 
-#include "avgfs/torch.h"
+#include "checkpoint/format/torch/torch.h"
 
 extern const Format megatron_format;
 

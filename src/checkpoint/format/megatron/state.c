@@ -1,5 +1,5 @@
 /* What the readers and the layouts of Megatron's family share. */
-#include "avgfs/megatron.h"
+#include "checkpoint/format/megatron/megatron.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

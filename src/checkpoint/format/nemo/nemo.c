@@ -1,6 +1,6 @@
 /* A .nemo file is a tar of a model's config, its weights and its artifacts. */
-#include "avgfs/tar.h"
-#include "avgfs/torch.h"
+#include "checkpoint/container/tar/tar.h"
+#include "checkpoint/format/torch/torch.h"
 
 #include <zlib.h>
 

@@ -1,10 +1,9 @@
 /*  | u64 N | N bytes: {"name": {"dtype", "shape", "data_offsets": [begin, end]}, "__metadata__": {...}} | data |
  *
  * Offsets count from the start of the data, which the tensors must cover with no hole or overlap. */
-#include "avgfs/safetensors.h"
-
-#include "avgfs/json.h"
-#include "avgfs/map.h"
+#include "checkpoint/format/safetensors/safetensors.h"
+#include "core/base/map.h"
+#include "core/io/json.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 /* The safetensors file format. */
 #pragma once
 
-#include "avgfs/format.h"
+#include "checkpoint/format/format.h"
 
 extern const Format safetensors_format;

@@ -1,7 +1,7 @@
 /* Lays out a new zip. It has no .format_version record, which would let PyTorch predict offsets from its own padding
  * rules, and so load the wrong bytes. */
-#include "avgfs/zip.h"
-#include "torch_file.h"
+#include "checkpoint/container/zip/zip.h"
+#include "checkpoint/format/torch/torch_private.h"
 
 #include <stdio.h>
 #include <string.h>

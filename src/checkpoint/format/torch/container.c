@@ -3,8 +3,8 @@
  *     zip      TOP/data.pkl, TOP/byteorder, TOP/data/KEY for each storage
  *     legacy   five pickles (magic, version, system, the object, keys), then for each key an i64 count and the data
  */
-#include "avgfs/zip.h"
-#include "torch_file.h"
+#include "checkpoint/container/zip/zip.h"
+#include "checkpoint/format/torch/torch_private.h"
 
 #include <string.h>
 

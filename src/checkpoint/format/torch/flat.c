@@ -1,6 +1,6 @@
 /* A plain state dict. From a PyTorch template it also takes what load_state_dict needs beside the tensors: the
  * modules' versions, and their extra state. */
-#include "torch_file.h"
+#include "checkpoint/format/torch/torch_private.h"
 
 #include <string.h>
 

@@ -1,4 +1,4 @@
-#include "torch_file.h"
+#include "checkpoint/format/torch/torch_private.h"
 
 Error *torch_load(Arena *arena, const Bytes *bytes, Reading *reading, const TorchFile **file) {
     TorchFile *opened = NEW(arena, TorchFile);

@@ -1,6 +1,6 @@
 /* The template's graph with other tensors in it. The containers on the way to a tensor are copied, and all else is
  * the template's own. What two paths share stays shared, unless their tensors have different fates. */
-#include "torch_file.h"
+#include "checkpoint/format/torch/torch_private.h"
 
 #include <string.h>
 

@@ -6,7 +6,7 @@
  *     parameter   _rebuild_parameter(tensor, ...)
  *     subclass    _rebuild_from_type_v2(function, class, that function's arguments, state)
  */
-#include "torch_file.h"
+#include "checkpoint/format/torch/torch_private.h"
 
 #include <inttypes.h>
 

@@ -1,8 +1,8 @@
 /* What torch.save writes, zip or legacy, for the formats and transforms that are made of such files. */
 #pragma once
 
-#include "avgfs/format.h"
-#include "avgfs/pickle.h"
+#include "checkpoint/container/pickle/pickle.h"
+#include "checkpoint/format/format.h"
 
 extern const Format torch_format;
 extern const Format nemo_format;

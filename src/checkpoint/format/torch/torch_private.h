@@ -1,7 +1,7 @@
 /* What the parts of the PyTorch format share. */
 #pragma once
 
-#include "avgfs/torch.h"
+#include "checkpoint/format/torch/torch.h"
 
 /* Where tensors lie in a graph: a tree of the paths that lead to them. A shared node has a place for each path. */
 typedef struct Place Place;

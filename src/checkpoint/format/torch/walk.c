@@ -1,6 +1,6 @@
 /* Names the tensors of a graph by the paths that lead to them. A node that is shared is followed along every path, as
  * state_dict() follows a shared module, unless it is known to hold no tensor or lies on a cycle. */
-#include "torch_file.h"
+#include "checkpoint/format/torch/torch_private.h"
 
 #include <inttypes.h>
 #include <string.h>

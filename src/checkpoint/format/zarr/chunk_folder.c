@@ -2,7 +2,7 @@
  *
  * Names such as "0.1" make one level of files; names such as "0/1" make a level for each axis. Nodes are numbered level
  * by level, and within a level in C order. */
-#include "store.h"
+#include "checkpoint/format/zarr/zarr_private.h"
 
 #include <inttypes.h>
 #include <stdio.h>

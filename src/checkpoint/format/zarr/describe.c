@@ -1,5 +1,5 @@
 /* The metadata files of a view. Attributes are carried over as text. */
-#include "store.h"
+#include "checkpoint/format/zarr/zarr_private.h"
 
 #include <stdlib.h>
 #include <string.h>

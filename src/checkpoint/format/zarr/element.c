@@ -1,5 +1,5 @@
 /* Data types and fill values. */
-#include "metadata.h"
+#include "checkpoint/format/zarr/metadata.h"
 
 #include <errno.h>
 #include <inttypes.h>

@@ -1,7 +1,7 @@
 /* What lies around a chunk's elements: byte codecs, and the index of a shard.
  *
  *     index = (u64 offset, u64 length) for each inner chunk, both all ones if it is absent; then perhaps a CRC-32C */
-#include "metadata.h"
+#include "checkpoint/format/zarr/metadata.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,5 +1,5 @@
 /* An array as a tensor: each chunk is found, and if need be decoded, when it is read. */
-#include "store.h"
+#include "checkpoint/format/zarr/zarr_private.h"
 
 #include <inttypes.h>
 #include <stdio.h>

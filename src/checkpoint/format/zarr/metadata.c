@@ -1,6 +1,5 @@
-#include "metadata.h"
-
-#include "avgfs/tensor.h"
+#include "checkpoint/format/zarr/metadata.h"
+#include "core/tensor/tensor.h"
 
 #include <string.h>
 

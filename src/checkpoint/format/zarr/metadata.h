@@ -1,9 +1,9 @@
 /* The metadata of one array or group, in either version: parsing it, and writing it for a view. No I/O. */
 #pragma once
 
-#include "avgfs/codec.h"
-#include "avgfs/dtype.h"
-#include "avgfs/json.h"
+#include "core/io/codec.h"
+#include "core/io/json.h"
+#include "core/kernel/dtype.h"
 
 #define ZARR_MAX_STEPS 8
 #define ZARR_MAX_SHARD_LEVELS 4

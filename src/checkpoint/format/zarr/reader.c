@@ -1,8 +1,7 @@
 /* Finds the arrays and groups of a store. An array's folder is never listed. */
-#include "store.h"
-
-#include "avgfs/mcore.h"
-#include "avgfs/names.h"
+#include "checkpoint/format/mcore.h"
+#include "checkpoint/format/zarr/zarr_private.h"
+#include "checkpoint/naming/files.h"
 
 #include <string.h>
 

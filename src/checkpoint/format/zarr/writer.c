@@ -1,7 +1,6 @@
 /* Decides where each tensor of a view lies in a store, and on what grid. */
-#include "store.h"
-
-#include "avgfs/mcore.h"
+#include "checkpoint/format/mcore.h"
+#include "checkpoint/format/zarr/zarr_private.h"
 
 #include <string.h>
 

@@ -1,9 +1,9 @@
 /* What the zarr reader and writer share. */
 #pragma once
 
-#include "avgfs/map.h"
-#include "avgfs/zarr.h"
-#include "metadata.h"
+#include "checkpoint/format/zarr/metadata.h"
+#include "checkpoint/format/zarr/zarr.h"
+#include "core/base/map.h"
 
 /* An array or a group. It is an entry's origin. */
 typedef struct {

@@ -1,6 +1,6 @@
 /* A zarr store in a zip. Its view is a folder, because readers of zip stores check CRCs. */
-#include "avgfs/zarr.h"
-#include "avgfs/zip.h"
+#include "checkpoint/container/zip/zip.h"
+#include "checkpoint/format/zarr/zarr.h"
 
 static bool zarr_zip_recognise(Scan *scan, const Bytes *bytes, const uint8_t *head) {
     if (!zip_recognise(head))
