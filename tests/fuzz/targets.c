@@ -16,7 +16,7 @@ static Scan start_scan(const Input *input, Store *store) {
 static Error *fuzz_file(const Input *input) {
     Scan scan = start_scan(input, store_for_archive(input->arena, "input"));
     scan.catalog->file_name = "input";
-    TRY(scan_into_part(&scan, "input", input->bytes, catalog_add_part(scan.catalog, NULL, "")));
+    TRY(scan_into_model(&scan, "input", input->bytes, catalog_add_model(scan.catalog, NULL, "")));
     fuzz_serve_formats(input, scan.catalog);
     return NULL;
 }
@@ -32,7 +32,7 @@ static Error *fuzz_folder(const Input *input) {
         return NULL;
     Scan scan = start_scan(input, store);
     TRY(format->read_folder(&scan, "", &listing));
-    if (scan.catalog->parts.count)
+    if (scan.catalog->models.count)
         fuzz_serve_formats(input, scan.catalog);
     return NULL;
 }
@@ -99,7 +99,7 @@ static void serve_with_options(const Input *input, const Options *options) {
     Scan scan = start_scan(input, store_for_archive(input->arena, "input"));
     scan.catalog->file_name = "input";
     const Bytes *bytes = bytes_memory(input->arena, "input", file.data, file.length);
-    require(!scan_into_part(&scan, "input", bytes, catalog_add_part(scan.catalog, NULL, "")));
+    require(!scan_into_model(&scan, "input", bytes, catalog_add_model(scan.catalog, NULL, "")));
     fuzz_serve(input, scan.catalog, options);
 }
 

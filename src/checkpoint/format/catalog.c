@@ -7,17 +7,17 @@ Catalog *catalog_new(Arena *arena, const char *path) {
     return catalog;
 }
 
-Part *catalog_add_part(Catalog *catalog, const Format *format, const char *folder) {
-    Part *part = NEW(catalog->arena, Part);
-    *part = (Part){.format = format, .folder = arena_string(catalog->arena, folder)};
-    VEC_PUSH(catalog->arena, &catalog->parts, part);
-    return part;
+Model *catalog_add_model(Catalog *catalog, const Format *format, const char *folder) {
+    Model *model = NEW(catalog->arena, Model);
+    *model = (Model){.format = format, .folder = arena_string(catalog->arena, folder)};
+    VEC_PUSH(catalog->arena, &catalog->models, model);
+    return model;
 }
 
-Error *catalog_add_entry(Catalog *catalog, Part *part, Entry entry) {
+Error *catalog_add_entry(Catalog *catalog, Model *model, Entry entry) {
     if (++catalog->entry_count > MAX_TENSORS)
         return error_new("%s: more than the limit of 1,000,000 tensors", catalog->path);
-    VEC_PUSH(catalog->arena, &part->entries, entry);
+    VEC_PUSH(catalog->arena, &model->entries, entry);
     return NULL;
 }
 

@@ -15,7 +15,7 @@ typedef struct {
 } WeightFile;
 
 typedef struct {
-    /* Dotted, from the top of the file or store: "state_dict.fc.weight". Unique in its part. */
+    /* Dotted, from the top of the file or store: "state_dict.fc.weight". Unique in its model. */
     const char *name;
     /* The first key of the name where the tensor lies in a nested container, else NULL. Roots are chosen by it. */
     const char *top;
@@ -34,21 +34,21 @@ typedef struct {
 typedef struct {
     const Format *format;
     const char *folder; /* in the view, and unless a reader moves it, in the checkpoint */
-    /* Put before names to make ids, and so pairs parts across sources. NULL gives "folder/", or "folder/file/" where
-     * the folder has several parts. */
+    /* Put before names to make ids, and so pairs models across sources. NULL gives "folder/", or "folder/file/" where
+     * the folder has several models. */
     const char *qualifier;
     VEC(WeightFile *) files;
-    const char *index_name; /* of a sharded part: "model.safetensors.index.json" */
+    const char *index_name; /* of a sharded model: "model.safetensors.index.json" */
     VEC(Entry) entries;
     bool all_weights; /* no root is looked for: everything but training state is a weight, under its full name */
     void *detail;     /* the format's */
-} Part;
+} Model;
 
 typedef struct {
     const char *path;
     const Bytes *bytes;
     bool is_train_state;
-    const Part *owner; /* if set, shown only while that part keeps its format */
+    const Model *owner; /* if set, shown only while that model keeps its format */
 } SideFile;
 
 typedef struct {
@@ -64,7 +64,7 @@ typedef struct Catalog {
     const Format *archive; /* the format that unpacked it, or NULL */
     const Format *layout;  /* a format whose read_folder took the whole checkpoint may note itself here */
     void *detail;          /* layout's */
-    VEC(Part *) parts;
+    VEC(Model *) models;
     VEC(SideFile) side_files;
     VEC(HiddenFile) hidden;
     Strings warnings;
@@ -77,9 +77,9 @@ typedef struct Catalog {
 } Catalog;
 
 Catalog *catalog_new(Arena *arena, const char *path);
-Part *catalog_add_part(Catalog *catalog, const Format *format, const char *folder);
+Model *catalog_add_model(Catalog *catalog, const Format *format, const char *folder);
 /* Refuses more than MAX_TENSORS. The entry's strings are not copied. */
-MUST_USE Error *catalog_add_entry(Catalog *catalog, Part *part, Entry entry);
+MUST_USE Error *catalog_add_entry(Catalog *catalog, Model *model, Entry entry);
 void catalog_hide(Catalog *catalog, const char *path, const char *reason);
 const SideFile *catalog_side_file(const Catalog *catalog, const char *path);
 

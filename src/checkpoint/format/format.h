@@ -19,7 +19,7 @@ typedef enum { ROLE_WEIGHT, ROLE_TRAIN_STATE, ROLE_OTHER } Role;
 /* One tensor of the view. */
 typedef struct {
     const char *id;
-    const char *name;   /* for a flat or converted file: counted from its root, without the part's qualifier */
+    const char *name;   /* for a flat or converted file: counted from its root, without the model's qualifier */
     const Entry *entry; /* the template's; another source's if is_added */
     const Mix *mix;     /* NULL if dropped or opaque. Tied tensors have the same pointer */
     const char *root;   /* the prefix of entry->name that is its root; "" for the whole object; NULL unless a weight */
@@ -31,17 +31,17 @@ typedef struct {
     bool is_added; /* the template lacks it. A native writer adds it under root, as name */
 } Output;
 
-/* A part, or one shard of it, being written. */
+/* A model, or one shard of it, being written. */
 typedef struct {
     Arena *arena; /* the view's */
     Reading *reading;
     const Options *options;
     const Catalog *template;
-    const Part *part;
-    /* The part keeps its format and structure: outputs has every entry (of template_file, in a file format) in order,
+    const Model *model;
+    /* The model keeps its format and structure: outputs has every entry (of template_file, in a file format) in order,
      * dropped ones too, then the added ones. Otherwise it is a flat list of tensors that all have a mix. */
     bool is_native;
-    const WeightFile *template_file; /* where the part has this format, else NULL. For a flat job it is the first */
+    const WeightFile *template_file; /* where the model has this format, else NULL. For a flat job it is the first */
     Output *const *outputs;
     size_t output_count;
     bool hide_train_state; /* so leave out what else lies under keys for which key_is_train_state holds */
@@ -64,7 +64,7 @@ struct Format {
     /* A file format. Sharding and index files are handled for it. */
     const char *folder_file; /* its name in a model folder: "model.safetensors" */
     bool is_flat;            /* it has no nesting, so a root implies bare */
-    Error *(*read_file)(Scan *scan, Part *part, WeightFile *file);
+    Error *(*read_file)(Scan *scan, Model *model, WeightFile *file);
     Error *(*write_file)(const WriteJob *job, VFile *out);
 
     /* A folder format. is_folder looks at names alone, and is asked about each folder from the top down. read_folder
@@ -96,15 +96,15 @@ MUST_USE Error *catalog_read(Arena *arena, const char *path, StoreRules rules, R
 MUST_USE Error *catalog_read_assets(Arena *arena, const char *path, StoreRules rules, Reading *reading,
                                     Catalog **catalog);
 
-/* Adds a file to a part, whose format it sets or must share. */
-MUST_USE Error *scan_into_part(Scan *scan, const char *path, const Bytes *bytes, Part *part);
-/* For folder formats: a file of any file format as a part of its own, and a file or whole folder passed through. */
-MUST_USE Error *scan_weight_file(Scan *scan, const char *path, Part **part);
-MUST_USE Error *scan_side_files(Scan *scan, const char *path, bool is_folder, bool is_train_state, const Part *owner);
+/* Adds a file to a model, whose format it sets or must share. */
+MUST_USE Error *scan_into_model(Scan *scan, const char *path, const Bytes *bytes, Model *model);
+/* For folder formats: a file of any file format as a model of its own, and a file or whole folder passed through. */
+MUST_USE Error *scan_weight_file(Scan *scan, const char *path, Model **model);
+MUST_USE Error *scan_side_files(Scan *scan, const char *path, bool is_folder, bool is_train_state, const Model *owner);
 
-/* The shards that an index file names, as one part. */
-MUST_USE Error *shards_read(Scan *scan, const char *index_path, Part **part);
-/* A part in a file format. Without a name it has its template's files; with one it is that file, or the shards that
+/* The shards that an index file names, as one model. */
+MUST_USE Error *shards_read(Scan *scan, const char *index_path, Model **model);
+/* A model in a file format. Without a name it has its template's files; with one it is that file, or the shards that
  * shard-size asks for. */
 MUST_USE Error *shards_write(const WriteJob *job, const Format *format, const char *name, Tree *tree,
                              const char *folder);

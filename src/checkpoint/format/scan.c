@@ -23,32 +23,32 @@ static Error *unknown_format(const Bytes *bytes) {
                      bytes->size ? "not a checkpoint in a format that avgfs reads, or a damaged one" : "is empty");
 }
 
-Error *scan_into_part(Scan *scan, const char *path, const Bytes *bytes, Part *part) {
+Error *scan_into_model(Scan *scan, const char *path, const Bytes *bytes, Model *model) {
     const Format *format;
     TRY(format_of_file(scan, bytes, &format));
     if (!format || !format->read_file)
         return unknown_format(bytes);
-    if (part->format && part->format != format)
+    if (model->format && model->format != format)
         return error_new("%s: is a %s file, but the other shards are %s", bytes->name, format->name,
-                         part->format->name);
-    part->format = format;
+                         model->format->name);
+    model->format = format;
     WeightFile *file = NEW(scan->arena, WeightFile);
     *file = (WeightFile){.name = arena_string(scan->arena, path), .bytes = bytes};
-    VEC_PUSH(scan->arena, &part->files, file);
-    TRY_IN(format->read_file(scan, part, file), "%s", bytes->name);
+    VEC_PUSH(scan->arena, &model->files, file);
+    TRY_IN(format->read_file(scan, model, file), "%s", bytes->name);
     return NULL;
 }
 
-Error *scan_weight_file(Scan *scan, const char *path, Part **part) {
+Error *scan_weight_file(Scan *scan, const char *path, Model **model) {
     const Bytes *bytes;
     TRY(store_open(scan->store, path, &bytes));
-    *part = catalog_add_part(scan->catalog, NULL, path_folder(scan->arena, path));
-    return scan_into_part(scan, path_base(path), bytes, *part);
+    *model = catalog_add_model(scan->catalog, NULL, path_folder(scan->arena, path));
+    return scan_into_model(scan, path_base(path), bytes, *model);
 }
 
 static Error *read_model(Scan *scan, const char *path) {
-    Part *part;
-    return name_is_index(path_base(path)) ? shards_read(scan, path, &part) : scan_weight_file(scan, path, &part);
+    Model *model;
+    return name_is_index(path_base(path)) ? shards_read(scan, path, &model) : scan_weight_file(scan, path, &model);
 }
 
 /* *bytes is NULL for a dangling link, a pipe and the like, which are hidden. */
@@ -74,7 +74,7 @@ static Error *check_depth(const Scan *scan, const char *folder) {
     return NULL;
 }
 
-Error *scan_side_files(Scan *scan, const char *path, bool is_folder, bool is_train_state, const Part *owner) {
+Error *scan_side_files(Scan *scan, const char *path, bool is_folder, bool is_train_state, const Model *owner) {
     if (!is_folder) {
         SideFile file = {arena_string(scan->arena, path), NULL, is_train_state, owner};
         TRY(open_side_file(scan, path, &file.bytes));
@@ -129,11 +129,11 @@ static Error *read_weights(Scan *scan, const char *folder, Listing *listing) {
     const Format *format = format_of_folder(scan->store, folder, listing);
     if (format)
         return format->read_folder(scan, folder, listing);
-    Strings models = names_of_models(scan->arena, listing);
-    FOR_EACH (model, models) {
-        TRY(read_model(scan, path_join(scan->arena, folder, *model)));
-        listing_find(listing, *model)->claimed = true;
-        FOR_EACH (file, scan->catalog->parts.items[scan->catalog->parts.count - 1]->files) {
+    Strings names = names_of_models(scan->arena, listing);
+    FOR_EACH (name, names) {
+        TRY(read_model(scan, path_join(scan->arena, folder, *name)));
+        listing_find(listing, *name)->claimed = true;
+        FOR_EACH (file, scan->catalog->models.items[scan->catalog->models.count - 1]->files) {
             StoreItem *shard = listing_find(listing, (*file)->name);
             if (shard)
                 shard->claimed = true;
@@ -141,7 +141,7 @@ static Error *read_weights(Scan *scan, const char *folder, Listing *listing) {
     }
     FOR_EACH (item, *listing) {
         bool is_shard = string_matches(item->name, "*model[-_]0*-of-0*.safetensors *model[-_]0*-of-0*.bin");
-        if (is_shard && !models.count)
+        if (is_shard && !names.count)
             return error_new("%s: is a shard, but its index file is missing",
                              store_name(scan->store, scan->arena, path_join(scan->arena, folder, item->name)));
     }
@@ -193,19 +193,19 @@ static int preference(const char *path) {
 }
 
 static Error *read_unusual_weights(Scan *scan, const Strings *paths) {
-    Map models = {0}, shards = {0};
+    Map stems = {0}, shards = {0};
     for (int rank = 0; rank <= 5; rank++) {
         FOR_EACH (path, *paths) {
             if (preference(*path) != rank || map_get(&shards, *path))
                 continue;
-            if (map_put(scan->arena, &models, model_stem(scan->arena, *path), *path) || string_ends(*path, ".nemo")) {
+            if (map_put(scan->arena, &stems, model_stem(scan->arena, *path), *path) || string_ends(*path, ".nemo")) {
                 catalog_hide(scan->catalog, *path, UNAVERAGED);
                 continue;
             }
             TRY(read_model(scan, *path));
-            const Part *part = scan->catalog->parts.items[scan->catalog->parts.count - 1];
-            FOR_EACH (file, part->files)
-                map_put(scan->arena, &shards, path_join(scan->arena, part->folder, (*file)->name), *file);
+            const Model *model = scan->catalog->models.items[scan->catalog->models.count - 1];
+            FOR_EACH (file, model->files)
+                map_put(scan->arena, &shards, path_join(scan->arena, model->folder, (*file)->name), *file);
         }
     }
     return NULL;
@@ -214,7 +214,7 @@ static Error *read_unusual_weights(Scan *scan, const Strings *paths) {
 static Error *walk_checkpoint(Walk *walk) {
     Scan *scan = &walk->scan;
     TRY(walk_folder(walk, ""));
-    if (walk->wants_weights && !scan->catalog->parts.count)
+    if (walk->wants_weights && !scan->catalog->models.count)
         return read_unusual_weights(scan, &walk->unusual);
     FOR_EACH (path, walk->unusual) {
         /* A .nemo does not load without its artifacts, whatever they hold. */
@@ -242,7 +242,7 @@ static Error *walk_file(Walk *walk, const char *name) {
         return walk_checkpoint(walk);
     }
     if (walk->wants_weights)
-        return scan_into_part(scan, name, bytes, catalog_add_part(scan->catalog, NULL, ""));
+        return scan_into_model(scan, name, bytes, catalog_add_model(scan->catalog, NULL, ""));
     if (format || name_is_foreign_weights(name))
         return error_new("%s: holds weights, so it cannot be an asset", bytes->name);
     return scan_side_files(scan, name, false, false, NULL);
@@ -275,7 +275,7 @@ static Error *read_path(Walk *walk, StoreRules rules) {
     const Store *disk = scan->store;
     TRY(is_folder ? walk_checkpoint(walk) : walk_file(walk, path_base(path)));
     scan->catalog->facts = store_facts(disk);
-    if (walk->wants_weights && !scan->catalog->parts.count)
+    if (walk->wants_weights && !scan->catalog->models.count)
         return error_new("%s: holds no weights in a format that avgfs reads", path);
     return read_trainer_step(scan);
 }

@@ -49,9 +49,9 @@ static Error *parse_index(Index *index, Span text) {
     return NULL;
 }
 
-static Error *check_against_index(const Index *index, const Part *part) {
+static Error *check_against_index(const Index *index, const Model *model) {
     Map found = {0};
-    FOR_EACH (entry, part->entries) {
+    FOR_EACH (entry, model->entries) {
         const Entry *twin = map_put(index->arena, &found, entry->name, entry);
         if (twin)
             return error_new("\"%s\" is in both %s and %s", entry->name, twin->file->name, entry->file->name);
@@ -65,7 +65,7 @@ static Error *check_against_index(const Index *index, const Part *part) {
     return NULL;
 }
 
-Error *shards_read(Scan *scan, const char *index_path, Part **part) {
+Error *shards_read(Scan *scan, const char *index_path, Model **model) {
     AUTO(arena) Arena *scratch = arena_new();
     Index index = {.arena = scratch};
     const Bytes *bytes;
@@ -73,16 +73,16 @@ Error *shards_read(Scan *scan, const char *index_path, Part **part) {
     TRY(store_open(scan->store, index_path, &bytes));
     TRY(bytes_load(scratch, bytes, scan->reading, MAX_JSON_BYTES, &text));
     TRY_IN(parse_index(&index, (Span){text, bytes->size}), "%s", bytes->name);
-    *part = catalog_add_part(scan->catalog, NULL, path_folder(scratch, index_path));
-    (*part)->index_name = arena_string(scan->arena, path_base(index_path));
+    *model = catalog_add_model(scan->catalog, NULL, path_folder(scratch, index_path));
+    (*model)->index_name = arena_string(scan->arena, path_base(index_path));
     FOR_EACH (name, index.files) {
         const Bytes *shard;
-        Error *error = store_open(scan->store, path_join(scratch, (*part)->folder, *name), &shard);
+        Error *error = store_open(scan->store, path_join(scratch, (*model)->folder, *name), &shard);
         if (error)
             return error_hint(error, "%s names this shard. Restore it, or leave this checkpoint out.", bytes->name);
-        TRY(scan_into_part(scan, *name, shard, *part));
+        TRY(scan_into_model(scan, *name, shard, *model));
     }
-    TRY_IN(check_against_index(&index, *part), "%s", bytes->name);
+    TRY_IN(check_against_index(&index, *model), "%s", bytes->name);
     return NULL;
 }
 
@@ -112,7 +112,7 @@ static Shard *add_shard(Arena *arena, Shards *shards, const char *name, const We
 static Shards shard_as_template(Arena *arena, const WriteJob *job) {
     Shards shards = {0};
     Map shard_of_file = {0};
-    FOR_EACH (file, job->part->files)
+    FOR_EACH (file, job->model->files)
         map_put(arena, &shard_of_file, (*file)->name, add_shard(arena, &shards, (*file)->name, *file));
     for (size_t i = 0; shards.count && i < job->output_count; i++) {
         Output *output = job->outputs[i];
@@ -209,7 +209,7 @@ Error *shards_write(const WriteJob *job, const Format *format, const char *name,
     uint64_t limit = job->options->shard_size;
     bool follows_template = !name;
     Shards shards = follows_template ? shard_as_template(scratch, job) : shard_by_size(scratch, job, limit);
-    const char *index_name = follows_template ? job->part->index_name : NULL;
+    const char *index_name = follows_template ? job->model->index_name : NULL;
     if (!follows_template && shards.count == 1) {
         shards.items[0]->name = name;
     } else if (!follows_template) {

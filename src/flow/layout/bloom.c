@@ -37,7 +37,7 @@ static const Weight weights[] = {
 
 typedef struct {
     Conversion *conversion;
-    Part *part;
+    Model *model;
     BloomSizes sizes;
     DType shown_dtype;
 } Bloom;
@@ -51,17 +51,17 @@ static bool is_alibi(const Pickle *kind) {
 }
 
 static Error *check_model(const Conversion *conversion) {
-    const Transformer *model = &conversion->model;
-    const Pickle *args = model->pipeline->args;
-    uint64_t ranks = model->pipeline->rank_count;
+    const Transformer *transformer = &conversion->transformer;
+    const Pickle *args = transformer->pipeline->args;
+    uint64_t ranks = transformer->pipeline->rank_count;
     if (options_has(conversion->options, OPTION_TP) && (uint64_t)conversion->options->tp != ranks)
         return error_new("it has %" PRIu64 " tensor-parallel ranks, not --tp %" PRId64 "\nLeave the option out", ranks,
                          conversion->options->tp);
-    if (model->is_gated)
+    if (transformer->is_gated)
         return error_new("BLOOM has no gated MLP, and args.swiglu or args.glu_activation is set");
-    if (model->head)
+    if (transformer->head)
         return error_new("BLOOM ties its head to the embedding, but %s holds \"lm_head.weight\"",
-                         layer_file(model->head, 0));
+                         layer_file(transformer->head, 0));
     if (!is_alibi(pickle_get(args, "position_embedding_type")))
         return error_new("BLOOM uses ALiBi, and args.position_embedding_type is another kind");
     if (pickle_is_true(pickle_get(args, "use_rotary_position_embeddings")))
@@ -70,7 +70,7 @@ static Error *check_model(const Conversion *conversion) {
 }
 
 static Error *measure(Bloom *bloom) {
-    const Layer *embedding = bloom->conversion->model.embedding;
+    const Layer *embedding = bloom->conversion->transformer.embedding;
     ShardedLayer gathered;
     const Tensor *words = NULL;
     TRY(sharded_gather(bloom->conversion, embedding, &gathered));
@@ -78,7 +78,7 @@ static Error *measure(Bloom *bloom) {
     if (words->rank != 2 || !words->size || dtype_info(words->dtype)->kind != KIND_FLOAT)
         return error_new("\"" WORDS_KEY "\" in %s is not a matrix of floats", layer_file(embedding, 0));
     bloom->sizes = (BloomSizes){words->shape[0], words->shape[1], words->dtype};
-    uint64_t saved = state_count(bloom->conversion->model.pipeline->args, "hidden_size");
+    uint64_t saved = state_count(bloom->conversion->transformer.pipeline->args, "hidden_size");
     if (saved && saved != bloom->sizes.hidden)
         return error_new("args.hidden_size is %" PRIu64 ", but \"" WORDS_KEY "\" in %s has %" PRIu64 " columns", saved,
                          layer_file(embedding, 0), bloom->sizes.hidden);
@@ -103,7 +103,7 @@ static Error *add_weight(Bloom *bloom, const Weight *weight, const Sharded *shar
                          layer_file(sharded->layer, 0), dtype_info(entry.tensor->dtype)->name,
                          shape_to_string(arena, entry.tensor->shape, entry.tensor->rank),
                          shape_to_string(arena, wanted.shape, wanted.rank));
-    return catalog_add_entry(bloom->conversion->result, bloom->part, entry);
+    return catalog_add_entry(bloom->conversion->result, bloom->model, entry);
 }
 
 static bool is_listed(LayerRole role, const char *key) {
@@ -132,15 +132,15 @@ static Error *add_layer(Bloom *bloom, const Layer *layer, const char *prefix) {
 }
 
 Error *layout_bloom(Conversion *conversion) {
-    const Transformer *model = &conversion->model;
+    const Transformer *transformer = &conversion->transformer;
     Bloom bloom = {.conversion = conversion};
     TRY(check_model(conversion));
     TRY(measure(&bloom));
     TRY(bloom_add_config(conversion, bloom.sizes, &bloom.shown_dtype));
-    bloom.part = catalog_add_part(conversion->result, format_named("safetensors"), "");
-    bloom.part->all_weights = true;
-    TRY(add_layer(&bloom, model->embedding, ""));
-    for (size_t block = 0; block < model->blocks.count; block++)
-        TRY(add_layer(&bloom, model->blocks.items[block], arena_format(conversion->arena, "h.%zu.", block)));
-    return add_layer(&bloom, model->norm, "ln_f.");
+    bloom.model = catalog_add_model(conversion->result, format_named("safetensors"), "");
+    bloom.model->all_weights = true;
+    TRY(add_layer(&bloom, transformer->embedding, ""));
+    for (size_t block = 0; block < transformer->blocks.count; block++)
+        TRY(add_layer(&bloom, transformer->blocks.items[block], arena_format(conversion->arena, "h.%zu.", block)));
+    return add_layer(&bloom, transformer->norm, "ln_f.");
 }

@@ -59,8 +59,9 @@ static Error *settle_size(Config *config, const char *key, const char *alias, ui
     return is_given || !*size ? NULL : config_set(config, key, arena_format(config->arena, "%" PRIu64, *size));
 }
 
-static Error *settle_sizes(Config *config, const Transformer *model, BloomSizes sizes) {
-    uint64_t layers = model->blocks.count, heads = state_count(model->pipeline->args, "num_attention_heads");
+static Error *settle_sizes(Config *config, const Transformer *transformer, BloomSizes sizes) {
+    uint64_t layers = transformer->blocks.count,
+             heads = state_count(transformer->pipeline->args, "num_attention_heads");
     TRY(settle_size(config, "vocab_size", NULL, &sizes.vocabulary));
     TRY(settle_size(config, "hidden_size", "n_embed", &sizes.hidden));
     TRY(settle_size(config, "n_layer", "num_hidden_layers", &layers));
@@ -68,9 +69,9 @@ static Error *settle_sizes(Config *config, const Transformer *model, BloomSizes 
     if (!heads)
         return error_new("n_head is unknown: shapes do not show it, and no mp_rank file has args.num_attention_heads\n"
                          "Give a config that has it: --assets config.json");
-    if (sizes.hidden % heads || heads % model->pipeline->rank_count)
+    if (sizes.hidden % heads || heads % transformer->pipeline->rank_count)
         return error_new("n_head is %" PRIu64 ", which does not fit a hidden size of %" PRIu64 " on %" PRIu64 " ranks",
-                         heads, sizes.hidden, model->pipeline->rank_count);
+                         heads, sizes.hidden, transformer->pipeline->rank_count);
     return NULL;
 }
 
@@ -97,7 +98,7 @@ static Error *settle(Config *config, const Conversion *conversion, BloomSizes si
         TRY(config_set(config, "model_type", "\"bloom\""));
     else if (!string_equal(type, "bloom"))
         return error_new("model_type is \"%s\"", type);
-    TRY(settle_sizes(config, &conversion->model, sizes));
+    TRY(settle_sizes(config, &conversion->transformer, sizes));
     *dtype = conversion->options->dtype;
     return settle_dtype(config, sizes.dtype, dtype);
 }
@@ -110,7 +111,7 @@ Error *bloom_add_config(Conversion *conversion, BloomSizes sizes, DType *dtype) 
         TRY(json_read(arena, asset->bytes, conversion->reading, &config.given, &config.text));
         TRY_IN(settle(&config, conversion, sizes, dtype), "%s", asset->bytes->name);
     } else {
-        config.text = derive_config(arena, conversion->model.pipeline);
+        config.text = derive_config(arena, conversion->transformer.pipeline);
         TRY(json_parse(arena, config.text, &config.given));
         TRY(settle(&config, conversion, sizes, dtype));
     }

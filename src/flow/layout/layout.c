@@ -59,7 +59,7 @@ static Error *convert(const Layout *layout, Conversion *conversion) {
     if (!pipeline)
         return error_new("it is not a Megatron-DeepSpeed folder of layer_*-model_states.pt files");
     TRY(check_version(pipeline));
-    TRY(pipeline_to_transformer(conversion->arena, pipeline, &conversion->model));
+    TRY(pipeline_to_transformer(conversion->arena, pipeline, &conversion->transformer));
     conversion->result = derive_catalog(conversion->arena, conversion->source);
     return layout->convert(conversion);
 }

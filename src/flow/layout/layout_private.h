@@ -10,7 +10,7 @@ typedef struct {
     Reading *reading;
     const Options *options;
     const Catalog *assets, *source;
-    Transformer model;
+    Transformer transformer;
     Catalog *result;
 } Conversion;
 

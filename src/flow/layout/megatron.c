@@ -21,21 +21,21 @@ typedef struct {
 } Target;
 
 static Error *check_divides(const Target *target, const char *key) {
-    uint64_t count = state_count(target->conversion->model.pipeline->args, key);
+    uint64_t count = state_count(target->conversion->transformer.pipeline->args, key);
     if (count % target->tp)
         return error_new("--tp %" PRIu64 " does not divide args.%s, which is %" PRIu64, target->tp, key, count);
     return NULL;
 }
 
 static Error *check_degrees(const Target *target) {
-    const Transformer *model = &target->conversion->model;
-    const Pickle *args = model->pipeline->args;
-    if (model->blocks.count % target->pp)
-        return error_new("--pp %" PRIu64 " does not divide the %zu blocks", target->pp, model->blocks.count);
-    if (target->tp > MAX_TENSORS / model->blocks.count)
+    const Transformer *transformer = &target->conversion->transformer;
+    const Pickle *args = transformer->pipeline->args;
+    if (transformer->blocks.count % target->pp)
+        return error_new("--pp %" PRIu64 " does not divide the %zu blocks", target->pp, transformer->blocks.count);
+    if (target->tp > MAX_TENSORS / transformer->blocks.count)
         return error_new("--tp %" PRIu64 " would pass the limit of 1,000,000 tensors", target->tp);
     /* Merging whole ranks never splits a head. */
-    if (model->pipeline->rank_count % target->tp == 0)
+    if (transformer->pipeline->rank_count % target->tp == 0)
         return NULL;
     if (!state_count(args, "num_attention_heads"))
         return error_new("--tp %" PRIu64 " could split a head: args has no num_attention_heads", target->tp);
@@ -46,17 +46,17 @@ static Error *check_degrees(const Target *target) {
 
 /* Joining a gated MLP plainly, or a plain one by halves, would load and compute garbage. */
 static Error *check_gate(const Target *target, const ShardedLayer *layer) {
-    const Transformer *model = &target->conversion->model;
+    const Transformer *transformer = &target->conversion->transformer;
     const Sharded *up = map_get(&layer->by_key, "mlp.dense_h_to_4h.weight");
     const Sharded *down = map_get(&layer->by_key, "mlp.dense_4h_to_h.weight");
     if (!up || !down || target->tp == up->rank_count || up->ranks[0]->rank != 2 || down->ranks[0]->rank != 2)
         return NULL;
     uint64_t rows = up->ranks[0]->shape[0], columns = down->ranks[0]->shape[1];
-    if (rows == columns * (model->is_gated ? 2 : 1))
+    if (rows == columns * (transformer->is_gated ? 2 : 1))
         return NULL;
     return error_new("\"%s\" in %s has %" PRIu64 " rows for a width of %" PRIu64 ", but by args.swiglu and "
                      "args.glu_activation the MLP is %s",
-                     up->key, layer_file(up->layer, 0), rows, columns, model->is_gated ? "gated" : "not gated");
+                     up->key, layer_file(up->layer, 0), rows, columns, transformer->is_gated ? "gated" : "not gated");
 }
 
 static void add_tensor(Arena *arena, Pickle *dict, const char *key, const Tensor *tensor) {
@@ -75,7 +75,7 @@ static void place_tensor(Target *target, const Sharded *sharded, const char *nam
     if (role != LAYER_EMBEDDING || !string_equal(sharded->key, WORDS_KEY))
         return;
     target->vocabulary += tensor->rank ? tensor->shape[0] : 0;
-    if (!target->conversion->model.head)
+    if (!target->conversion->transformer.head)
         add_tensor(target->arena, target->files[(target->pp - 1) * target->tp + rank].head, "weight", tensor);
 }
 
@@ -97,26 +97,26 @@ static Error *place_layer(Target *target, const Layer *layer, uint64_t stage, co
 }
 
 static Error *place_layers(Target *target) {
-    const Transformer *model = &target->conversion->model;
+    const Transformer *transformer = &target->conversion->transformer;
     Arena *arena = target->arena;
     target->files = NEW_ARRAY(arena, RankFile, target->tp * target->pp);
     for (uint64_t i = 0; i < target->tp * target->pp; i++)
         target->files[i] =
             (RankFile){pickle_new(arena, PICKLE_DICT), pickle_new(arena, PICKLE_DICT), pickle_new(arena, PICKLE_DICT)};
 
-    TRY(place_layer(target, model->embedding, 0, ""));
-    size_t per_stage = model->blocks.count / target->pp;
-    for (size_t block = 0; block < model->blocks.count; block++) {
+    TRY(place_layer(target, transformer->embedding, 0, ""));
+    size_t per_stage = transformer->blocks.count / target->pp;
+    for (size_t block = 0; block < transformer->blocks.count; block++) {
         const char *prefix = arena_format(arena, "layers.%zu.", block % per_stage);
-        TRY(place_layer(target, model->blocks.items[block], block / per_stage, prefix));
+        TRY(place_layer(target, transformer->blocks.items[block], block / per_stage, prefix));
     }
-    TRY(place_layer(target, model->norm, target->pp - 1, "final_layernorm."));
-    return model->head ? place_layer(target, model->head, target->pp - 1, "") : NULL;
+    TRY(place_layer(target, transformer->norm, target->pp - 1, "final_layernorm."));
+    return transformer->head ? place_layer(target, transformer->head, target->pp - 1, "") : NULL;
 }
 
 static const Pickle *edit_args(const Target *target) {
     Arena *arena = target->arena;
-    Pickle *args = pickle_copy(arena, target->conversion->model.pipeline->args);
+    Pickle *args = pickle_copy(arena, target->conversion->transformer.pipeline->args);
     pickle_set(arena, args, "tensor_model_parallel_size", pickle_new_int(arena, (int64_t)target->tp));
     pickle_set(arena, args, "pipeline_model_parallel_size", pickle_new_int(arena, (int64_t)target->pp));
     if (target->conversion->options->release) {
@@ -128,17 +128,17 @@ static const Pickle *edit_args(const Target *target) {
 
 static const Pickle *nest_model(const Target *target, const RankFile *file) {
     Arena *arena = target->arena;
-    Pickle *model = pickle_new(arena, PICKLE_DICT), *language_model = pickle_new(arena, PICKLE_DICT);
-    pickle_set(arena, model, "language_model", language_model);
+    Pickle *transformer = pickle_new(arena, PICKLE_DICT), *language_model = pickle_new(arena, PICKLE_DICT);
+    pickle_set(arena, transformer, "language_model", language_model);
     pickle_set(arena, language_model, "embedding", file->embedding);
     pickle_set(arena, language_model, "encoder", file->encoder);
     if (!pickle_dict_length(file->head))
-        return model;
-    if (target->conversion->model.head)
+        return transformer;
+    if (target->conversion->transformer.head)
         pickle_set(arena, language_model, "output_layer", file->head);
     else
-        pickle_set(arena, model, "word_embeddings_for_head", file->head);
-    return model;
+        pickle_set(arena, transformer, "word_embeddings_for_head", file->head);
+    return transformer;
 }
 
 static int64_t find_iteration(const Catalog *source) {
@@ -165,17 +165,17 @@ static Error *add_files(const Target *target) {
         text_format(&name, "mp_rank_%02" PRIu64, i % target->tp);
         if (target->pp > 1)
             text_format(&name, "_%03" PRIu64, i / target->tp);
-        Part *part = NULL;
-        TRY(torch_add_part(result, name.data, MEGATRON_WEIGHT_FILE, root, target->conversion->model.pipeline->state,
-                           &part));
-        megatron_place_part(result, part, folder, name.data);
+        Model *model = NULL;
+        TRY(torch_add_model(result, name.data, MEGATRON_WEIGHT_FILE, root,
+                            target->conversion->transformer.pipeline->state, &model));
+        megatron_place_model(result, model, folder, name.data);
     }
     return NULL;
 }
 
 /* Megatron pads the tokenizer's vocabulary to a multiple that depends on the degree, and rejects any other size. */
 static void warn_of_padding(const Target *target) {
-    const Pipeline *pipeline = target->conversion->model.pipeline;
+    const Pipeline *pipeline = target->conversion->transformer.pipeline;
     uint64_t words = state_count(pickle_get(torch_root(pipeline->state), "checkpoint_info"), "original_vocab_size");
     uint64_t multiple = 0, padded = 0;
     if (!words || !checked_multiply(state_count(pipeline->args, "make_vocab_size_divisible_by"), target->tp, &multiple))
@@ -193,7 +193,7 @@ static void warn_of_padding(const Target *target) {
 Error *layout_megatron(Conversion *conversion) {
     const Options *options = conversion->options;
     Target target = {conversion, conversion->arena, .tp = max_u64(options->tp, 1), .pp = max_u64(options->pp, 1)};
-    if (!conversion->model.pipeline->args)
+    if (!conversion->transformer.pipeline->args)
         return error_new("Megatron's args are needed, and there are none in mp_rank_00_model_states.pt");
     TRY(check_degrees(&target));
     TRY(place_layers(&target));

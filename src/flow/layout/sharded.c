@@ -40,7 +40,7 @@ Error *sharded_check_rules(const Strings *rules) {
 
 /* The user's rules cover only the keys that are not known, so that a broad one cannot spoil those. The last wins. */
 static Cut find_cut(const Conversion *conversion, LayerRole role, const char *key) {
-    if (role == LAYER_BLOCK && conversion->model.is_gated && string_matches(key, GATE_KEYS))
+    if (role == LAYER_BLOCK && conversion->transformer.is_gated && string_matches(key, GATE_KEYS))
         return CUT_GATED;
     for (size_t i = 0; i < COUNT_OF(known_cuts); i++)
         if (known_cuts[i].role == role && string_matches(key, known_cuts[i].keys))
@@ -74,7 +74,7 @@ static Error *check_alike(Arena *arena, const Sharded *sharded) {
 
 Error *sharded_gather(const Conversion *conversion, const Layer *layer, ShardedLayer *gathered) {
     Arena *arena = conversion->arena;
-    uint64_t rank_count = conversion->model.pipeline->rank_count;
+    uint64_t rank_count = conversion->transformer.pipeline->rank_count;
     *gathered = (ShardedLayer){0};
     for (uint64_t rank = 0; rank < rank_count; rank++) {
         FOR_EACH (entry, layer->ranks[rank]->entries) {

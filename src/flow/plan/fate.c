@@ -152,7 +152,7 @@ static Error *copy(Judge *judge, const Slot *slot, Output *output, const char *r
     const Entry *entry = slot->exposed.entry;
     output->fate = FATE_COPIED;
     output->reason = reason;
-    if (!entry->tensor && planner->plan->parts.items[slot->exposed.part].is_native && !slot->is_added)
+    if (!entry->tensor && planner->plan->models.items[slot->exposed.model].is_native && !slot->is_added)
         return NULL;
     if (!entry->tensor)
         return error_hint(error_new("cannot convert \"%s\": it is %s", slot->exposed.id, entry->opaque),
@@ -225,7 +225,7 @@ static bool matches_any(const Strings *patterns, bool *used, const char *id) {
 }
 
 static const char *reason_to_drop(const Planner *planner, const Slot *slot) {
-    bool is_native = planner->plan->parts.items[slot->exposed.part].is_native;
+    bool is_native = planner->plan->models.items[slot->exposed.model].is_native;
     if (slot->exposed.role == ROLE_TRAIN_STATE && (planner->plan->hide_train_state || !is_native))
         return "training state";
     if (!is_native && !slot->exposed.in_first_root)
@@ -305,9 +305,9 @@ Error *decide_fates(Planner *planner) {
                            .role = exposed->role,
                            .is_added = (*slot)->is_added};
         TRY(decide(&judge, *slot, output));
-        PartPlan *part = &planner->plan->parts.items[exposed->part];
-        if (output->fate != FATE_DROPPED || (part->is_native && !output->is_added))
-            VEC_PUSH(planner->arena, &part->outputs, output);
+        ModelPlan *model = &planner->plan->models.items[exposed->model];
+        if (output->fate != FATE_DROPPED || (model->is_native && !output->is_added))
+            VEC_PUSH(planner->arena, &model->outputs, output);
         VEC_PUSH(planner->arena, &planner->plan->outputs, output++);
     }
     keep_parameters_tied(planner);

@@ -68,7 +68,7 @@ static Error *add_extra(Pairing *pairing, Exposed exposed, size_t source) {
         const Exposed *neighbour = &(*slot)->exposed;
         if (neighbour->role == ROLE_WEIGHT && string_equal(neighbour->qualifier, exposed.qualifier) &&
             (exposed.in_first_root ? neighbour->in_first_root : string_equal(neighbour->root, exposed.root))) {
-            exposed.part = neighbour->part;
+            exposed.model = neighbour->model;
             exposed.root = neighbour->root;
             exposed.qualifier = neighbour->qualifier;
             return add_slot(pairing, exposed, source, true);
@@ -80,7 +80,7 @@ static Error *add_extra(Pairing *pairing, Exposed exposed, size_t source) {
 }
 
 static const char *folder_of(const Planner *planner, const Exposed *exposed) {
-    return planner->plan->template->parts.items[exposed->part]->folder;
+    return planner->plan->template->models.items[exposed->model]->folder;
 }
 
 static bool are_tied(const Entry *a, const Entry *b) {
@@ -93,7 +93,7 @@ static const Entry *find_stand_in(Planner *planner, const Slot *slot, size_t sou
     bool is_head = string_matches(slot->exposed.id, HEADS);
     FOR_EACH (other, planner->slots) {
         const Entry *entry = (*other)->entries[source];
-        if (!entry || !entry->tensor || (*other)->exposed.part != slot->exposed.part || !wanted->tensor ||
+        if (!entry || !entry->tensor || (*other)->exposed.model != slot->exposed.model || !wanted->tensor ||
             !tensor_same_shape(entry->tensor, wanted->tensor))
             continue;
         for (size_t i = 0; i < planner->source_count; i++) {

@@ -33,19 +33,19 @@ static void choose_formats(Planner *planner, bool single_file) {
     plan->archive = plan->archive && plan->archive->pack ? plan->archive : NULL;
     if (plan->archive) {
         plan->keeps_archive = template->archive == plan->archive;
-        FOR_EACH (part, template->parts) {
-            FOR_EACH (file, (*part)->files)
+        FOR_EACH (model, template->models) {
+            FOR_EACH (file, (*model)->files)
                 plan->keeps_archive |= !template->file_name && string_equal((*file)->name, plan->archive->inner_file);
         }
         wanted = plan->keeps_archive ? NULL : plan->archive->inner_format;
     }
-    FOR_EACH (each, template->parts) {
-        const Part *part = *each;
-        const Format *format = wanted ? wanted : part->format;
-        bool changes_files = !part->files.count || options->shard_size || (single_file && part->files.count > 1);
+    FOR_EACH (each, template->models) {
+        const Model *model = *each;
+        const Format *format = wanted ? wanted : model->format;
+        bool changes_files = !model->files.count || options->shard_size || (single_file && model->files.count > 1);
         bool is_flat = options->bare || (format->is_flat && options_has(options, OPTION_ROOT)) ||
                        (plan->archive && !plan->keeps_archive) || (format->write_file && changes_files);
-        VEC_PUSH(planner->arena, &plan->parts, (PartPlan){part, format, format == part->format && !is_flat, {0}});
+        VEC_PUSH(planner->arena, &plan->models, (ModelPlan){model, format, format == model->format && !is_flat, {0}});
     }
 }
 
@@ -58,10 +58,10 @@ static bool is_stray(const Output *output) {
 /* A flat file whose names all start with one key will not load into the model that was saved under that key. */
 static void suggest_root(Planner *planner) {
     const char *top = NULL;
-    FOR_EACH (part, planner->plan->parts) {
-        FOR_EACH (output, part->outputs) {
+    FOR_EACH (model, planner->plan->models) {
+        FOR_EACH (output, model->outputs) {
             const char *own = (*output)->entry->top;
-            if (part->is_native || !own || !string_equal((*output)->root, "") || (top && !string_equal(top, own)))
+            if (model->is_native || !own || !string_equal((*output)->root, "") || (top && !string_equal(top, own)))
                 return;
             top = own;
         }

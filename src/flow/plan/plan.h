@@ -4,17 +4,17 @@
 #include "checkpoint/format/format.h"
 #include "flow/recipe/recipe.h"
 
-/* What becomes of one part of the template. */
+/* What becomes of one model of the template. */
 typedef struct {
-    const Part *part;
+    const Model *model;
     const Format *format; /* never an archive */
     bool is_native;
     VEC(Output *) outputs;
-} PartPlan;
+} ModelPlan;
 
 typedef struct {
     const Catalog *template; /* after its layout's transform */
-    VEC(PartPlan) parts;
+    VEC(ModelPlan) models;
     VEC(Output *) outputs;
     const Format *archive; /* to pack the view into, or NULL */
     bool keeps_archive;    /* the template has the members of that archive already */

@@ -10,7 +10,7 @@ typedef struct {
     const char *root; /* NULL unless a weight */
     const char *qualifier;
     const Entry *entry;
-    size_t part;
+    size_t model;
     Role role;
     bool in_first_root;
 } Exposed;

@@ -31,8 +31,8 @@ static bool is_kept(const Output *output) {
 
 static const char *find_quantised_source(Planner *planner) {
     for (size_t source = 0; source < planner->source_count; source++) {
-        FOR_EACH (part, planner->catalogs[source]->parts) {
-            if (read_model_config(planner, source, (*part)->folder).is_quantised)
+        FOR_EACH (model, planner->catalogs[source]->models) {
+            if (read_model_config(planner, source, (*model)->folder).is_quantised)
                 return planner_label(planner, source);
         }
     }

@@ -9,10 +9,10 @@ typedef struct {
     bool are_given;
 } Roots;
 
-static Strings list_tops(Arena *arena, const Part *part) {
+static Strings list_tops(Arena *arena, const Model *model) {
     Strings tops = {0};
     Map seen = {0};
-    FOR_EACH (entry, part->entries) {
+    FOR_EACH (entry, model->entries) {
         if (entry->top && !entry->is_train_state && !map_put(arena, &seen, entry->top, entry))
             VEC_PUSH(arena, &tops, entry->top);
     }
@@ -24,9 +24,9 @@ static bool is_stage(const char *top) {
     return string_starts(top, "model") && string_to_count(top + strlen("model"), &number);
 }
 
-static Strings default_roots(Arena *arena, const Part *part) {
+static Strings default_roots(Arena *arena, const Model *model) {
     static const char *const usual[] = {"state_dict", "model", "module", "model_state_dict"};
-    Strings tops = list_tops(arena, part), roots = {0};
+    Strings tops = list_tops(arena, model), roots = {0};
     for (size_t i = 0; i < COUNT_OF(usual) && !roots.count; i++) {
         FOR_EACH (top, tops) {
             if (string_equal(*top, usual[i]))
@@ -54,26 +54,26 @@ static const char *name_under(const Entry *entry, const Roots *roots, const char
     return entry->name[length] ? entry->name + length + 1 : entry->name;
 }
 
-static Roots choose_roots(Arena *arena, const Part *part, const Options *options) {
+static Roots choose_roots(Arena *arena, const Model *model, const Options *options) {
     Roots given = {.are_given = true};
     FOR_EACH (root, options->given[OPTION_ROOT]) {
         bool is_present = false;
-        for (size_t i = 0; i < part->entries.count && !is_present; i++)
-            is_present = name_under(&part->entries.items[i], &given, *root);
+        for (size_t i = 0; i < model->entries.count && !is_present; i++)
+            is_present = name_under(&model->entries.items[i], &given, *root);
         if (is_present)
             VEC_PUSH(arena, &given.roots, *root);
     }
     if (given.roots.count)
         return given;
-    return (Roots){part->all_weights ? (Strings){0} : default_roots(arena, part), false};
+    return (Roots){model->all_weights ? (Strings){0} : default_roots(arena, model), false};
 }
 
-static const char *qualifier_of(Arena *arena, const Part *part, const Map *crowded) {
-    if (part->qualifier)
-        return part->qualifier;
-    const char *path = part->folder;
-    if (map_get(crowded, part->folder) && part->files.count)
-        path = path_join(arena, path, part->index_name ? part->index_name : part->files.items[0]->name);
+static const char *qualifier_of(Arena *arena, const Model *model, const Map *crowded) {
+    if (model->qualifier)
+        return model->qualifier;
+    const char *path = model->folder;
+    if (map_get(crowded, model->folder) && model->files.count)
+        path = path_join(arena, path, model->index_name ? model->index_name : model->files.items[0]->name);
     return *path ? arena_format(arena, "%s/", path) : "";
 }
 
@@ -116,26 +116,26 @@ static Error *missing_root(Arena *arena, const Catalog *catalog, const Options *
 Error *expose(Arena *arena, Arena *id_arena, const Catalog *catalog, const Options *options, Exposure *exposure,
               bool *has_root) {
     Map occupied = {0}, crowded = {0};
-    FOR_EACH (part, catalog->parts) {
-        if ((*part)->entries.count && map_put(arena, &occupied, (*part)->folder, *part))
-            map_put(arena, &crowded, (*part)->folder, *part);
+    FOR_EACH (model, catalog->models) {
+        if ((*model)->entries.count && map_put(arena, &occupied, (*model)->folder, *model))
+            map_put(arena, &crowded, (*model)->folder, *model);
     }
     *exposure = (Exposure){0};
     *has_root = !options_has(options, OPTION_ROOT);
-    for (size_t i = 0; i < catalog->parts.count; i++) {
-        const Part *part = catalog->parts.items[i];
-        Roots roots = choose_roots(arena, part, options);
-        const char *qualifier = qualifier_of(id_arena, part, &crowded);
+    for (size_t i = 0; i < catalog->models.count; i++) {
+        const Model *model = catalog->models.items[i];
+        Roots roots = choose_roots(arena, model, options);
+        const char *qualifier = qualifier_of(id_arena, model, &crowded);
         *has_root |= roots.are_given;
-        FOR_EACH (entry, part->entries) {
+        FOR_EACH (entry, model->entries) {
             Exposed exposed = expose_entry(id_arena, entry, &roots, qualifier);
-            exposed.part = i;
+            exposed.model = i;
             VEC_PUSH(arena, exposure, exposed);
         }
     }
     /* A flat file has no root to choose, and may well be averaged with the root of a nested one. */
-    FOR_EACH (part, catalog->parts) {
-        Strings tops = *has_root ? (Strings){0} : list_tops(arena, *part);
+    FOR_EACH (model, catalog->models) {
+        Strings tops = *has_root ? (Strings){0} : list_tops(arena, *model);
         if (tops.count)
             return missing_root(arena, catalog, options, &tops);
     }

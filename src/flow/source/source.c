@@ -53,11 +53,11 @@ void source_cleanup(Source **source) {
 /* Stored recipes hold this size, so its meaning is fixed. It leaves out side files: people delete optimiser state. */
 const char *source_fingerprint(Arena *arena, const Source *source) {
     uint64_t size = 0;
-    FOR_EACH (part, source->catalog->parts) {
-        FOR_EACH (file, (*part)->files)
+    FOR_EACH (model, source->catalog->models) {
+        FOR_EACH (file, (*model)->files)
             size += (*file)->bytes ? (*file)->bytes->size : 0;
-        FOR_EACH (entry, (*part)->entries)
-            size += !(*part)->files.count && entry->tensor ? entry->tensor->size : 0;
+        FOR_EACH (entry, (*model)->entries)
+            size += !(*model)->files.count && entry->tensor ? entry->tensor->size : 0;
     }
     int64_t time = source->catalog->facts.newest_ns;
     return arena_format(arena, "%" PRIu64 "@%" PRId64 ".%09" PRId64, size, time / 1000000000, time % 1000000000);

@@ -80,8 +80,8 @@ static const char *reason_to_hide(const View *view, const SideFile *file, bool h
     if (has_new_tokenizer && name_is_tokenizer(path_base(file->path)) && !strchr(file->path, '/') &&
         !string_matches(file->path, "tokenizer_config.json special_tokens_map.json"))
         return "replaced by the assets' tokenizer";
-    FOR_EACH (part, view->plan.parts) {
-        if (part->part == file->owner && part->format != part->part->format)
+    FOR_EACH (model, view->plan.models) {
+        if (model->model == file->owner && model->format != model->model->format)
             return "belongs to the template's format";
     }
     return NULL;

@@ -1,4 +1,4 @@
-/* Giving each part of a plan a place in the tree, and handing it to its format's writer. */
+/* Giving each model of a plan a place in the tree, and handing it to its format's writer. */
 #include "checkpoint/naming/files.h"
 #include "flow/view/view_private.h"
 
@@ -12,8 +12,8 @@ typedef struct {
     bool is_one_file; /* the view is "averaged.EXT" */
 } Writer;
 
-static bool is_shown(const PartPlan *part) {
-    return part->is_native || part->outputs.count;
+static bool is_shown(const ModelPlan *model) {
+    return model->is_native || model->outputs.count;
 }
 
 static const char *single_name(const View *view, const Format *format, bool keeps_format) {
@@ -24,55 +24,55 @@ static const char *single_name(const View *view, const Format *format, bool keep
     return string_ends(stem, extension) ? stem : arena_format(view->arena, "%s%s", stem, extension);
 }
 
-static const char *first_name(const Part *part) {
-    return part->index_name ? part->index_name : part->files.count ? part->files.items[0]->name : "";
+static const char *first_name(const Model *model) {
+    return model->index_name ? model->index_name : model->files.count ? model->files.items[0]->name : "";
 }
 
-/* Whether a converted part needs a name of its own, since the usual one is also another part's. */
-static bool shares_folder(const Plan *plan, const PartPlan *own) {
-    FOR_EACH (other, plan->parts) {
-        if (other != own && is_shown(other) && string_equal(other->part->folder, own->part->folder))
+/* Whether a converted model needs a name of its own, since the usual one is also another model's. */
+static bool shares_folder(const Plan *plan, const ModelPlan *own) {
+    FOR_EACH (other, plan->models) {
+        if (other != own && is_shown(other) && string_equal(other->model->folder, own->model->folder))
             return true;
     }
     return false;
 }
 
 /* NULL to follow the template's files. */
-static const char *file_name_of(const Writer *writer, const PartPlan *plan) {
+static const char *file_name_of(const Writer *writer, const ModelPlan *plan) {
     const View *view = writer->view;
-    const Part *part = plan->part;
+    const Model *model = plan->model;
     const Format *archive = view->plan.archive;
-    bool keeps_format = plan->format == part->format;
+    bool keeps_format = plan->format == model->format;
     if (archive && !view->plan.keeps_archive)
         return archive->inner_file;
     if (writer->is_one_file)
         return single_name(view, plan->format, keeps_format && !view->plan.template->archive);
-    if (keeps_format && part->files.count && !view->recipe.options.shard_size)
+    if (keeps_format && model->files.count && !view->recipe.options.shard_size)
         return NULL;
     if (shares_folder(&view->plan, plan))
-        return arena_format(view->arena, "%s%s", path_stem(view->arena, first_name(part)), plan->format->extension);
-    return name_in_format(view->arena, first_name(part), plan->format->folder_file);
+        return arena_format(view->arena, "%s%s", path_stem(view->arena, first_name(model)), plan->format->extension);
+    return name_in_format(view->arena, first_name(model), plan->format->folder_file);
 }
 
-static Error *write_part(Writer *writer, const PartPlan *plan) {
+static Error *write_model(Writer *writer, const ModelPlan *plan) {
     View *view = writer->view;
-    const Part *part = plan->part;
+    const Model *model = plan->model;
     WriteJob job = {.arena = view->arena,
                     .reading = writer->reading,
                     .options = &view->recipe.options,
                     .template = view->plan.template,
-                    .part = part,
+                    .model = model,
                     .is_native = plan->is_native,
-                    .template_file = plan->format == part->format && part->files.count ? part->files.items[0] : NULL,
+                    .template_file = plan->format == model->format && model->files.count ? model->files.items[0] : NULL,
                     .outputs = plan->outputs.items,
                     .output_count = plan->outputs.count,
                     .hide_train_state = view->plan.hide_train_state,
                     .warnings = &view->warnings};
     bool is_new_archive = view->plan.archive && !view->plan.keeps_archive;
-    const char *folder = writer->is_one_file || is_new_archive ? "" : part->folder;
+    const char *folder = writer->is_one_file || is_new_archive ? "" : model->folder;
     if (plan->format->write_folder) {
-        if (part->files.count && shares_folder(&view->plan, plan))
-            folder = path_join(view->arena, folder, path_stem(view->arena, first_name(part)));
+        if (model->files.count && shares_folder(&view->plan, plan))
+            folder = path_join(view->arena, folder, path_stem(view->arena, first_name(model)));
         return plan->format->write_folder(&job, writer->tree, folder);
     }
     const char *name = file_name_of(writer, plan);
@@ -86,9 +86,9 @@ static Error *choose_shape(Writer *writer) {
     const View *view = writer->view;
     const Plan *plan = &view->plan;
     bool all_files = true;
-    FOR_EACH (part, plan->parts) {
-        writer->shown_count += is_shown(part);
-        all_files &= !is_shown(part) || part->format->write_file;
+    FOR_EACH (model, plan->models) {
+        writer->shown_count += is_shown(model);
+        all_files &= !is_shown(model) || model->format->write_file;
     }
     bool needs_one = plan->archive ? !plan->keeps_archive : view->setting.single_file;
     if (needs_one && writer->shown_count > 1)
@@ -116,9 +116,9 @@ Error *view_write_checkpoint(View *view, Reading *reading) {
     TRY(choose_shape(&writer));
     if (plan->template->load_path)
         view->load_path = plan->template->load_path;
-    FOR_EACH (part, plan->parts) {
-        if (is_shown(part))
-            TRY(write_part(&writer, part));
+    FOR_EACH (model, plan->models) {
+        if (is_shown(model))
+            TRY(write_model(&writer, model));
     }
     if (!writer.is_one_file || !view->setting.single_file)
         TRY(view_add_side_files(view, reading, writer.tree, !writer.is_one_file));

@@ -13,7 +13,7 @@ typedef enum {
     PICKLE_BOOL,  /* integer */
     PICKLE_INT,   /* integer */
     PICKLE_FLOAT, /* number */
-    /* A leaf of a graph built for torch_add_part. The reader never makes one, and the writer refuses it. */
+    /* A leaf of a graph built for torch_add_model. The reader never makes one, and the writer refuses it. */
     PICKLE_TENSOR,
     /* These have text: count bytes, then a NUL. */
     PICKLE_STRING,

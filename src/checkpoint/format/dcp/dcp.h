@@ -31,7 +31,7 @@ struct DcpValue {
     bool is_train_state;
 };
 
-/* A part's detail. An entry's origin is its DcpValue. */
+/* A model's detail. An entry's origin is its DcpValue. */
 typedef struct {
     const Pickle *root;
     VEC(DcpValue) values;

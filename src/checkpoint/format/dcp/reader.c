@@ -18,7 +18,7 @@ typedef struct {
 typedef struct {
     Scan *scan;
     Arena *scratch;
-    Part *part;
+    Model *model;
     DcpMetadata *metadata;
     Map files; /* DataFile by name */
 } Reader;
@@ -33,7 +33,7 @@ static bool is_folder(Store *store, const char *folder, const Listing *listing) 
 }
 
 static Error *open_file(const Reader *reader, const char *name, const Bytes **bytes) {
-    return store_open(reader->scan->store, path_join(reader->scratch, reader->part->folder, name), bytes);
+    return store_open(reader->scan->store, path_join(reader->scratch, reader->model->folder, name), bytes);
 }
 
 static Error *open_record(Reader *reader, DcpRecord *record) {
@@ -71,7 +71,7 @@ static Error *add_tensor(const Reader *reader, DcpValue *value) {
     if (error)
         entry.opaque = "stored in part";
     error_free(error);
-    return catalog_add_entry(scan->catalog, reader->part, entry);
+    return catalog_add_entry(scan->catalog, reader->model, entry);
 }
 
 static void warn_of_large_object(const Reader *reader, const DcpValue *value) {
@@ -94,7 +94,7 @@ static const Pickle *peek(const Reader *reader, const Bytes *bytes) {
 }
 
 static int64_t find_step(const Reader *reader) {
-    const char *common_path = path_join(reader->scratch, reader->part->folder, COMMON_FILE);
+    const char *common_path = path_join(reader->scratch, reader->model->folder, COMMON_FILE);
     const SideFile *common = catalog_side_file(reader->scan->catalog, common_path);
     if (common)
         return torch_find_step(peek(reader, common->bytes));
@@ -115,7 +115,7 @@ static int64_t find_step(const Reader *reader) {
 static Error *claim_files(const Reader *reader, Listing *listing) {
     Scan *scan = reader->scan;
     FOR_EACH (item, *listing) {
-        const char *path = path_join(reader->scratch, reader->part->folder, item->name);
+        const char *path = path_join(reader->scratch, reader->model->folder, item->name);
         if (item->is_folder)
             continue;
         if (map_get(&reader->files, item->name) || string_equal(item->name, DCP_METADATA)) {
@@ -125,7 +125,7 @@ static Error *claim_files(const Reader *reader, Listing *listing) {
             catalog_hide(scan->catalog, path, "not listed in " DCP_METADATA);
         } else if (string_matches(item->name, MCORE_MARKER " " COMMON_FILE " train_state.pt meta.pt")) {
             item->claimed = true;
-            TRY(scan_side_files(scan, path, false, false, reader->part));
+            TRY(scan_side_files(scan, path, false, false, reader->model));
         }
     }
     return NULL;
@@ -136,7 +136,7 @@ static Error *read_metadata(Reader *reader, const Listing *listing) {
     const Bytes *bytes;
     if (!listing_find(listing, DCP_METADATA))
         return error_new("%s: it has " DATA_EXTENSION " files but no " DCP_METADATA "\n%s",
-                         store_name(scan->store, reader->scratch, reader->part->folder),
+                         store_name(scan->store, reader->scratch, reader->model->folder),
                          listing_find(listing, "__0" DCP_METADATA)
                              ? "Each rank saved its own. Save with use_collectives=True."
                              : "The save did not finish, or a copy left out that hidden file.");
@@ -147,15 +147,15 @@ static Error *read_metadata(Reader *reader, const Listing *listing) {
     const cJSON *marker;
     TRY(open_file(reader, MCORE_MARKER, &bytes));
     TRY(json_read(reader->scratch, bytes, scan->reading, &marker, NULL));
-    reader->part->all_weights = reader->metadata->is_megatron = json_get_string(marker, MCORE_BACKEND_KEY) != NULL;
+    reader->model->all_weights = reader->metadata->is_megatron = json_get_string(marker, MCORE_BACKEND_KEY) != NULL;
     return NULL;
 }
 
 static Error *read_folder(Scan *scan, const char *folder, Listing *listing) {
     AUTO(arena) Arena *scratch = arena_new();
     Reader reader = {
-        scan, scratch, catalog_add_part(scan->catalog, &dcp_format, folder), NEW(scan->arena, DcpMetadata), {0}};
-    reader.part->detail = reader.metadata;
+        scan, scratch, catalog_add_model(scan->catalog, &dcp_format, folder), NEW(scan->arena, DcpMetadata), {0}};
+    reader.model->detail = reader.metadata;
     TRY(read_metadata(&reader, listing));
     FOR_EACH (record, reader.metadata->records) {
         if (record->value)
@@ -168,7 +168,7 @@ static Error *read_folder(Scan *scan, const char *folder, Listing *listing) {
         else
             warn_of_large_object(&reader, value);
     }
-    if (!reader.part->entries.count)
+    if (!reader.model->entries.count)
         return error_new("%s: it holds pickled objects but no tensors\nSave it with flatten_state_dict=True.", name);
     TRY(claim_files(&reader, listing));
     if (scan->catalog->step == NO_STEP)

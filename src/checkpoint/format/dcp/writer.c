@@ -187,7 +187,7 @@ Error *dcp_write_folder(const WriteJob *job, Tree *tree, const char *folder) {
                      .values = pickle_new(scratch, PICKLE_DICT),
                      .records = pickle_new(scratch, PICKLE_DICT),
                      .paths = pickle_new(scratch, PICKLE_DICT)};
-    const DcpMetadata *template = job->is_native ? job->part->detail : NULL;
+    const DcpMetadata *template = job->is_native ? job->model->detail : NULL;
     if (template)
         TRY(write_template(&writer, template));
     for (size_t i = 0; i < job->output_count; i++) {

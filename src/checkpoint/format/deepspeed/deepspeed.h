@@ -10,7 +10,7 @@ typedef enum { LAYER_UNKNOWN, LAYER_EMPTY, LAYER_EMBEDDING, LAYER_BLOCK, LAYER_N
 typedef struct {
     uint64_t position;
     LayerRole role;
-    const Part **ranks; /* rank_count of them, each of one file */
+    const Model **ranks; /* rank_count of them, each of one file */
 } Layer;
 
 typedef struct {
@@ -25,7 +25,7 @@ typedef struct {
 const Pipeline *pipeline_of(const Catalog *catalog);
 /* The path of one rank's file, for messages. */
 const char *layer_file(const Layer *layer, uint64_t rank);
-LayerRole layer_role(const Part *rank);
+LayerRole layer_role(const Model *rank);
 
 /* A pipeline read as a GPT model. */
 typedef struct {
@@ -37,4 +37,4 @@ typedef struct {
 } Transformer;
 
 /* Refuses a layer of unknown role, and a model that is not whole. */
-MUST_USE Error *pipeline_to_transformer(Arena *arena, const Pipeline *pipeline, Transformer *model);
+MUST_USE Error *pipeline_to_transformer(Arena *arena, const Pipeline *pipeline, Transformer *transformer);

@@ -62,7 +62,7 @@ static Error *add_tensor(Zero *zero, const char *name, const Tensor *tensor) {
     Entry entry = {.name = name, .tensor = tensor};
     if (tensor->dtype == DTYPE_F16 || tensor->dtype == DTYPE_BF16)
         entry.shown_dtype = DTYPE_F32;
-    return catalog_add_entry(zero->catalog, zero->part, entry);
+    return catalog_add_entry(zero->catalog, zero->model, entry);
 }
 
 static Error *read_parameter(const Pickle *shapes, size_t index, Parameter *parameter) {

@@ -1,4 +1,4 @@
-/* A pipeline folder. Each layer's file is a part of its own; the layouts find them again through the Pipeline. */
+/* A pipeline folder. Each layer's file is a model of its own; the layouts find them again through the Pipeline. */
 #include "checkpoint/format/deepspeed/deepspeed_private.h"
 
 #include <inttypes.h>
@@ -18,23 +18,23 @@ const char *layer_file(const Layer *layer, uint64_t rank) {
     return layer->ranks[rank]->files.items[0]->bytes->name;
 }
 
-static Error *read_part(Scan *scan, const char *name, Part **part) {
-    TRY(scan_weight_file(scan, name, part));
-    if ((*part)->format != &torch_format)
+static Error *read_part(Scan *scan, const char *name, Model **model) {
+    TRY(scan_weight_file(scan, name, model));
+    if ((*model)->format != &torch_format)
         return error_new("%s: %s is not a PyTorch file", scan->catalog->path, name);
-    (*part)->qualifier = arena_format(scan->arena, "%s/", name);
-    (*part)->all_weights = true;
+    (*model)->qualifier = arena_format(scan->arena, "%s/", name);
+    (*model)->all_weights = true;
     return NULL;
 }
 
-/* A part rather than a side file, so that an optimiser in it, with its own copy of the weights, can be hidden. */
+/* A model rather than a side file, so that an optimiser in it, with its own copy of the weights, can be hidden. */
 static Error *read_state(Scan *scan, const char *name, Pipeline *pipeline) {
-    Part *part = NULL;
-    TRY(read_part(scan, name, &part));
-    FOR_EACH (entry, part->entries)
+    Model *model = NULL;
+    TRY(read_part(scan, name, &model));
+    FOR_EACH (entry, model->entries)
         entry->is_train_state = true;
     if (!pipeline->state) {
-        pipeline->state = part->files.items[0]->detail;
+        pipeline->state = model->files.items[0]->detail;
         const Pickle *args = pickle_get(torch_root(pipeline->state), "args");
         pipeline->args = pickle_dict(args) ? args : NULL;
     }
@@ -93,11 +93,11 @@ static Error *check_degree(const Pipeline *pipeline, const Pickle *mapping, cons
 static Error *read_layers(Scan *scan, const LayerFiles *files, Pipeline *pipeline) {
     for (size_t first = 0; first < files->count; first += pipeline->rank_count) {
         Layer layer = {.position = files->items[first].position};
-        layer.ranks = NEW_ARRAY(scan->arena, const Part *, pipeline->rank_count);
+        layer.ranks = NEW_ARRAY(scan->arena, const Model *, pipeline->rank_count);
         for (uint64_t rank = 0; rank < pipeline->rank_count; rank++) {
-            Part *part = NULL;
-            TRY(read_part(scan, files->items[first + rank].name, &part));
-            layer.ranks[rank] = part;
+            Model *model = NULL;
+            TRY(read_part(scan, files->items[first + rank].name, &model));
+            layer.ranks[rank] = model;
         }
         layer.role = layer_role(layer.ranks[0]);
         VEC_PUSH(scan->arena, &pipeline->layers, layer);

@@ -3,7 +3,7 @@
 
 #include <inttypes.h>
 
-LayerRole layer_role(const Part *rank) {
+LayerRole layer_role(const Model *rank) {
     static const struct {
         const char *key;
         LayerRole role;
@@ -28,7 +28,7 @@ static const char *layer_name(const Layer *layer) {
     return path_base(layer_file(layer, 0));
 }
 
-static Error *place_layer(Arena *arena, const Layer *layer, const Layer *previous, Transformer *model) {
+static Error *place_layer(Arena *arena, const Layer *layer, const Layer *previous, Transformer *transformer) {
     if (layer->role == LAYER_UNKNOWN)
         return error_new("%s holds \"%s\", and is no embedding, block, final norm or head of a GPT model",
                          layer_name(layer), layer->ranks[0]->entries.items[0].name);
@@ -41,44 +41,44 @@ static Error *place_layer(Arena *arena, const Layer *layer, const Layer *previou
         return error_new("a block is missing: there are no layer_%02" PRIu64 " files", previous->position + 1);
 
     if (layer->role == LAYER_EMBEDDING)
-        model->embedding = layer;
+        transformer->embedding = layer;
     else if (layer->role == LAYER_BLOCK)
-        VEC_PUSH(arena, &model->blocks, layer);
+        VEC_PUSH(arena, &transformer->blocks, layer);
     else if (layer->role == LAYER_NORM)
-        model->norm = layer;
+        transformer->norm = layer;
     else
-        model->head = layer;
+        transformer->head = layer;
     return NULL;
 }
 
-static Error *check_complete(const Transformer *model) {
-    const Pickle *args = model->pipeline->args;
-    if (!model->embedding)
+static Error *check_complete(const Transformer *transformer) {
+    const Pickle *args = transformer->pipeline->args;
+    if (!transformer->embedding)
         return error_new("the embedding is missing: no layer file holds \"word_embeddings.weight\"");
-    if (!model->blocks.count)
+    if (!transformer->blocks.count)
         return error_new("the blocks are missing: no layer file holds \"input_layernorm.weight\"");
     uint64_t wanted = state_count(args, "num_layers");
-    if (wanted && wanted != model->blocks.count)
+    if (wanted && wanted != transformer->blocks.count)
         return error_new("args.num_layers is %" PRIu64 ", but there are %zu blocks, from %s to %s", wanted,
-                         model->blocks.count, layer_name(model->blocks.items[0]),
-                         layer_name(model->blocks.items[model->blocks.count - 1]));
-    if (!model->norm)
+                         transformer->blocks.count, layer_name(transformer->blocks.items[0]),
+                         layer_name(transformer->blocks.items[transformer->blocks.count - 1]));
+    if (!transformer->norm)
         return error_new("the final norm is missing: no layer file holds a bare \"weight\"");
-    if (!model->head && pickle_is_true(pickle_get(args, "untie_embeddings_and_output_weights")))
+    if (!transformer->head && pickle_is_true(pickle_get(args, "untie_embeddings_and_output_weights")))
         return error_new("the untied head is missing: no layer file holds \"lm_head.weight\"");
     return NULL;
 }
 
-Error *pipeline_to_transformer(Arena *arena, const Pipeline *pipeline, Transformer *model) {
-    *model = (Transformer){.pipeline = pipeline};
-    model->is_gated = pickle_is_true(pickle_get(pipeline->args, "swiglu")) ||
-                      pickle_is_true(pickle_get(pipeline->args, "glu_activation"));
+Error *pipeline_to_transformer(Arena *arena, const Pipeline *pipeline, Transformer *transformer) {
+    *transformer = (Transformer){.pipeline = pipeline};
+    transformer->is_gated = pickle_is_true(pickle_get(pipeline->args, "swiglu")) ||
+                            pickle_is_true(pickle_get(pipeline->args, "glu_activation"));
     const Layer *previous = NULL;
     FOR_EACH (layer, pipeline->layers) {
         if (layer->role == LAYER_EMPTY)
             continue;
-        TRY(place_layer(arena, layer, previous, model));
+        TRY(place_layer(arena, layer, previous, transformer));
         previous = layer;
     }
-    return check_complete(model);
+    return check_complete(transformer);
 }

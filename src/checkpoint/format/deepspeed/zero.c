@@ -114,8 +114,8 @@ static Error *read_folder(Scan *scan, Listing *listing) {
     TRY(check_shards(&zero));
     if (zero.stage == 3 && zero.states.count < zero.shards.count)
         return error_new("zero_pp_rank_%zu_mp_rank_00_model_states.pt is missing", zero.states.count);
-    zero.part = catalog_add_part(scan->catalog, format_named("safetensors"), "");
-    zero.part->all_weights = true;
+    zero.model = catalog_add_model(scan->catalog, format_named("safetensors"), "");
+    zero.model->all_weights = true;
     uint64_t step = state_count(torch_root(zero.states.items[0].file), "global_steps");
     if (step)
         scan->catalog->step = (int64_t)step;

@@ -15,7 +15,7 @@ typedef struct {
     uint64_t stage;
     ZeroFiles shards; /* the optimiser's, by data-parallel rank */
     ZeroFiles states; /* the model's: one, or in stage 3 one for each rank */
-    Part *part;
+    Model *model;
     Map tensors; /* those added, by name */
 } Zero;
 

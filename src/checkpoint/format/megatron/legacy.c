@@ -1,4 +1,4 @@
-/* One iteration of a legacy Megatron run. Each rank's file is a part of its own, so nothing is merged. */
+/* One iteration of a legacy Megatron run. Each rank's file is a model of its own, so nothing is merged. */
 #include "checkpoint/format/megatron/megatron.h"
 
 #include <inttypes.h>
@@ -84,9 +84,9 @@ static Error *read_rank(Scan *scan, const char *rank_folder) {
     const char *weights = find_weight_file(scan->arena, scan->store, rank_folder);
     if (!weights)
         return error_new("%s: %s/" MEGATRON_WEIGHT_FILE " is missing", scan->catalog->path, rank_folder);
-    Part *part = NULL;
-    TRY(scan_weight_file(scan, weights, &part));
-    if (part->format != &torch_format)
+    Model *model = NULL;
+    TRY(scan_weight_file(scan, weights, &model));
+    if (model->format != &torch_format)
         return error_new("%s: %s is not a PyTorch file", scan->catalog->path, weights);
 
     Listing listing = {0};
@@ -117,15 +117,15 @@ static void move_into_run(Catalog *catalog, int64_t iteration) {
     const char *folder = megatron_add_tracker(catalog, iteration);
     for (size_t i = 0; i < own_files; i++)
         catalog->side_files.items[i].path = path_join(catalog->arena, folder, catalog->side_files.items[i].path);
-    FOR_EACH (part, catalog->parts)
-        megatron_place_part(catalog, *part, folder, (*part)->folder);
+    FOR_EACH (model, catalog->models)
+        megatron_place_model(catalog, *model, folder, (*model)->folder);
 }
 
 /* Versions order the rows of the query, key and value weights differently. */
 static const char *make_signature(const Catalog *catalog, const Pickle *state) {
     double version = 0;
     (void)pickle_to_double(pickle_get(state, "checkpoint_version"), &version);
-    const Part *last = catalog->parts.items[catalog->parts.count - 1];
+    const Model *last = catalog->models.items[catalog->models.count - 1];
     return arena_format(catalog->arena, "checkpoint_version %g, ranks up to %s", version, path_base(last->folder));
 }
 
@@ -138,7 +138,7 @@ static Error *read_iteration(Scan *scan, const char *folder, Listing *listing) {
         item->claimed = true;
         TRY(read_rank(scan, item->name));
     }
-    const Pickle *state = torch_root(catalog->parts.items[0]->files.items[0]->detail);
+    const Pickle *state = torch_root(catalog->models.items[0]->files.items[0]->detail);
     TRY(check_ranks(scan, listing, pickle_get(state, "args")));
 
     int64_t iteration = find_iteration(catalog->path, state);

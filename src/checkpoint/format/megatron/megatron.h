@@ -9,8 +9,8 @@ extern const Format megatron_format;
 
 /* Adds the tracker file for an iteration, where 0 is a release, and returns the folder that it names. */
 const char *megatron_add_tracker(Catalog *catalog, int64_t iteration);
-/* Puts a rank's part in the view. Its ids leave out the iteration's folder, so that it pairs across steps. */
-void megatron_place_part(Catalog *catalog, Part *part, const char *iteration_folder, const char *rank_folder);
+/* Puts a rank's model in the view. Its ids leave out the iteration's folder, so that it pairs across steps. */
+void megatron_place_model(Catalog *catalog, Model *model, const char *iteration_folder, const char *rank_folder);
 
 /* A number in a saved dict or Namespace; 0 unless it is there and positive. */
 uint64_t state_count(const Pickle *mapping, const char *key);

@@ -16,9 +16,9 @@ const char *megatron_add_tracker(Catalog *catalog, int64_t iteration) {
     return iteration ? arena_format(arena, "iter_%07" PRId64, iteration) : text;
 }
 
-void megatron_place_part(Catalog *catalog, Part *part, const char *iteration_folder, const char *rank_folder) {
-    part->folder = path_join(catalog->arena, iteration_folder, rank_folder);
-    part->qualifier = arena_format(catalog->arena, "%s/", rank_folder);
+void megatron_place_model(Catalog *catalog, Model *model, const char *iteration_folder, const char *rank_folder) {
+    model->folder = path_join(catalog->arena, iteration_folder, rank_folder);
+    model->qualifier = arena_format(catalog->arena, "%s/", rank_folder);
 }
 
 uint64_t state_count(const Pickle *mapping, const char *key) {

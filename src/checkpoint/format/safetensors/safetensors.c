@@ -140,7 +140,7 @@ static Error *sort_and_check_names(Header *header) {
     return NULL;
 }
 
-static Error *read_file(Scan *scan, Part *part, WeightFile *file) {
+static Error *read_file(Scan *scan, Model *model, WeightFile *file) {
     uint8_t prefix[LENGTH_BYTES];
     TRY(bytes_read(file->bytes, scan->reading, 0, sizeof prefix, prefix));
     uint64_t length = load_little_endian(prefix, sizeof prefix);
@@ -162,7 +162,7 @@ static Error *read_file(Scan *scan, Part *part, WeightFile *file) {
             return error_new("\"%s\" %s", found->entry.name,
                              found->begin < end ? "overlaps another tensor" : "has a hole before it");
         end += found->entry.tensor->size;
-        TRY(catalog_add_entry(scan->catalog, part, found->entry));
+        TRY(catalog_add_entry(scan->catalog, model, found->entry));
     }
     if (header.data_start + end != file->bytes->size)
         return error_new("%" PRIu64 " trailing bytes belong to no tensor", file->bytes->size - header.data_start - end);

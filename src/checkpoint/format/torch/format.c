@@ -34,17 +34,17 @@ int64_t torch_find_step(const Pickle *root) {
     return NO_STEP;
 }
 
-static Error *read_file(Scan *scan, Part *part, WeightFile *weights) {
+static Error *read_file(Scan *scan, Model *model, WeightFile *weights) {
     TorchFile *file = weights->detail = NEW(scan->arena, TorchFile);
     TRY(torch_open(scan->arena, scan->arena, weights->bytes, scan->reading, file));
-    TRY_IN(torch_list_tensors(scan->catalog, part, weights, file), "%s", weights->bytes->name);
+    TRY_IN(torch_list_tensors(scan->catalog, model, weights, file), "%s", weights->bytes->name);
     if (scan->catalog->step == NO_STEP)
         scan->catalog->step = torch_find_step(file->root);
     return NULL;
 }
 
-Error *torch_add_part(Catalog *catalog, const char *folder, const char *name, const Pickle *root,
-                      const TorchFile *origin, Part **part) {
+Error *torch_add_model(Catalog *catalog, const char *folder, const char *name, const Pickle *root,
+                       const TorchFile *origin, Model **model) {
     Arena *arena = catalog->arena;
     TorchFile *file = NEW(arena, TorchFile);
     if (origin)
@@ -52,9 +52,9 @@ Error *torch_add_part(Catalog *catalog, const char *folder, const char *name, co
     file->root = root;
     WeightFile *weights = NEW(arena, WeightFile);
     *weights = (WeightFile){name, bytes_memory(arena, path_join(arena, folder, name), "", 0), file};
-    *part = catalog_add_part(catalog, &torch_format, folder);
-    VEC_PUSH(arena, &(*part)->files, weights);
-    return torch_list_tensors(catalog, *part, weights, file);
+    *model = catalog_add_model(catalog, &torch_format, folder);
+    VEC_PUSH(arena, &(*model)->files, weights);
+    return torch_list_tensors(catalog, *model, weights, file);
 }
 
 static Error *write_file(const WriteJob *job, VFile *out) {

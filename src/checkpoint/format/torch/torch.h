@@ -25,10 +25,10 @@ MUST_USE Error *torch_tensor_at(Arena *arena, const TorchFile *file, const Pickl
 DType torch_dtype_of(const Pickle *global);
 const Pickle *torch_dtype_global(Arena *arena, DType dtype);
 
-/* Adds a part of one file, folder/name, that holds a new graph, with an entry for each PICKLE_TENSOR as if it had been
+/* Adds a model of one file, folder/name, that holds a new graph, with an entry for each PICKLE_TENSOR as if it had been
  * read. The graph may take in nodes of origin, which is otherwise NULL. All of it must outlive the catalog. */
-MUST_USE Error *torch_add_part(Catalog *catalog, const char *folder, const char *name, const Pickle *root,
-                               const TorchFile *origin, Part **part);
+MUST_USE Error *torch_add_model(Catalog *catalog, const char *folder, const char *name, const Pickle *root,
+                                const TorchFile *origin, Model **model);
 
 /* A complete zip of one bare tensor, into an empty file. box is NULL for the whole tensor. */
 MUST_USE Error *torch_write_tensor(const Mix *mix, const Box *box, VFile *out);

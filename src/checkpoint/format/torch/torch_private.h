@@ -1,4 +1,4 @@
-/* What the parts of the PyTorch format share. */
+/* What the files of the PyTorch format share. */
 #pragma once
 
 #include "checkpoint/format/torch/torch.h"
@@ -17,7 +17,7 @@ struct TorchFile {
     const Pickle *root;
     Map records; /* a storage's key to its Bytes */
     bool is_big_endian;
-    /* Once it is listed in a part. The origin of an entry is its place. */
+    /* Once it is listed in a model. The origin of an entry is its place. */
     const Place *places;
     Strings names;
 };
@@ -53,7 +53,7 @@ const Pickle *torch_wrap_like(Arena *arena, const Pickle *original, const Pickle
 bool torch_requires_grad(const Pickle *node);
 
 /* walk.c */
-MUST_USE Error *torch_list_tensors(Catalog *catalog, Part *part, WeightFile *weights, TorchFile *file);
+MUST_USE Error *torch_list_tensors(Catalog *catalog, Model *model, WeightFile *weights, TorchFile *file);
 
 /* archive.c: a zip being made. Start with the first three fields; source may be NULL. */
 typedef struct {

@@ -213,7 +213,7 @@ static const char *find_numpy_weight(const Place *place) {
     return NULL;
 }
 
-static Error *add_entries(Walk *walk, Catalog *catalog, Part *part, WeightFile *weights) {
+static Error *add_entries(Walk *walk, Catalog *catalog, Model *model, WeightFile *weights) {
     Map names = {0};
     for (size_t i = 0; i < walk->found.count; i++) {
         const Place *place = walk->found.items[i].place;
@@ -226,12 +226,12 @@ static Error *add_entries(Walk *walk, Catalog *catalog, Part *part, WeightFile *
         if (map_put(walk->scratch, &names, entry.name, place))
             return error_new("two of its tensors are named \"%s\"", entry.name);
         TRY_IN(torch_tensor_at(walk->arena, walk->file, place->node, &entry.tensor), "tensor \"%s\"", entry.name);
-        TRY(catalog_add_entry(catalog, part, entry));
+        TRY(catalog_add_entry(catalog, model, entry));
     }
     return NULL;
 }
 
-Error *torch_list_tensors(Catalog *catalog, Part *part, WeightFile *weights, TorchFile *file) {
+Error *torch_list_tensors(Catalog *catalog, Model *model, WeightFile *weights, TorchFile *file) {
     AUTO(arena) Arena *scratch = arena_new();
     Walk walk = {.arena = catalog->arena,
                  .scratch = scratch,
@@ -246,5 +246,5 @@ Error *torch_list_tensors(Catalog *catalog, Part *part, WeightFile *weights, Tor
     if (array)
         VEC_PUSH(catalog->arena, &catalog->warnings,
                  arena_format(catalog->arena, "NumPy arrays, such as \"%s\", are not averaged", array));
-    return add_entries(&walk, catalog, part, weights);
+    return add_entries(&walk, catalog, model, weights);
 }

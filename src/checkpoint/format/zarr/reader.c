@@ -76,7 +76,7 @@ bool zarr_is_array(Store *store, const char *folder) {
 typedef struct {
     Scan *scan;
     const char *folder;
-    Part *part;
+    Model *model;
     ZarrStore *zarr;
     Map names;
     size_t folder_count;
@@ -141,7 +141,7 @@ static Error *add_array(Walk *walk, const char *folder, ZarrNode *node) {
                    .is_train_state = walk->zarr->is_megatron && mcore_is_train_state(name),
                    .origin = node};
     TRY(zarr_tensor(walk->scan, folder, node->metadata.array, walk->zarr->is_megatron, &entry.tensor));
-    return catalog_add_entry(walk->scan->catalog, walk->part, entry);
+    return catalog_add_entry(walk->scan->catalog, walk->model, entry);
 }
 
 /* *node stays NULL if the folder is neither an array nor a group. */
@@ -221,7 +221,7 @@ static Error *claim_megatron_companion(Walk *walk, StoreItem *item) {
         TRY(holds_objects(scan->store, path, &item->claimed));
     if (!item->claimed)
         return NULL;
-    return scan_side_files(scan, path, item->is_folder, mcore_is_train_state(item->name), walk->part);
+    return scan_side_files(scan, path, item->is_folder, mcore_is_train_state(item->name), walk->model);
 }
 
 /* Holding the top file gives the checkpoint a size and a time. */
@@ -233,9 +233,9 @@ static Error *hold_top_file(Scan *scan, const char *folder) {
 
 static Error *read_store(const Format *format, Scan *scan, const char *folder, Listing *listing) {
     Walk walk = {.scan = scan, .folder = arena_string(scan->arena, folder), .zarr = NEW(scan->arena, ZarrStore)};
-    walk.part = catalog_add_part(scan->catalog, format, walk.folder);
-    walk.part->detail = walk.zarr;
-    walk.part->all_weights = walk.zarr->is_megatron = is_megatron(scan->store, folder);
+    walk.model = catalog_add_model(scan->catalog, format, walk.folder);
+    walk.model->detail = walk.zarr;
+    walk.model->all_weights = walk.zarr->is_megatron = is_megatron(scan->store, folder);
     TRY(hold_top_file(scan, folder));
     ZarrNode *top = NULL;
     TRY(read_node(&walk, "", &top));

@@ -12,7 +12,7 @@ typedef struct {
     Tree *tree;
     const char *folder;
     int version;
-    const ZarrStore *template; /* NULL unless the part is a zarr store */
+    const ZarrStore *template; /* NULL unless the model is a zarr store */
     bool keeps_hierarchy;
     VEC(ZarrOutput) outputs;
     Map groups, arrays; /* the paths taken */
@@ -164,8 +164,8 @@ static void add_warnings(const Writer *writer) {
 
 static Error *write_store(int version, const WriteJob *job, Tree *tree, const char *folder) {
     Writer writer = {.job = job, .arena = job->arena, .tree = tree, .folder = folder, .version = version};
-    if (job->part && (job->part->format == &zarr2_format || job->part->format == &zarr3_format)) {
-        writer.template = job->part->detail;
+    if (job->model && (job->model->format == &zarr2_format || job->model->format == &zarr3_format)) {
+        writer.template = job->model->detail;
         writer.keeps_hierarchy = job->is_native || !job->options->bare;
     }
     for (size_t i = 0; i < job->output_count; i++)

@@ -11,7 +11,7 @@ typedef struct {
     ZarrMetadata metadata;
 } ZarrNode;
 
-/* A part's detail. A folder may hold nodes without being a group, as in a Megatron checkpoint. */
+/* A model's detail. A folder may hold nodes without being a group, as in a Megatron checkpoint. */
 typedef struct {
     bool is_megatron;
     VEC(const ZarrNode *) groups;
