@@ -18,5 +18,6 @@
 #define error_no_memory(...) NEVER_NULL(error_no_memory(__VA_ARGS__))
 #define error_context(...) NEVER_NULL(error_context(__VA_ARGS__))
 #define error_hint(...) NEVER_NULL(error_hint(__VA_ARGS__))
-#define error_with_kind(...) NEVER_NULL(error_with_kind(__VA_ARGS__))
+#define error_because(...) NEVER_NULL(error_because(__VA_ARGS__))
+#define error_with_cause(...) NEVER_NULL(error_with_cause(__VA_ARGS__))
 #define error_copy(...) NEVER_NULL(error_copy(__VA_ARGS__))

@@ -150,7 +150,7 @@ START_TEST(a_kernel_that_the_cpu_lacks_is_a_usage_error) {
     const Kernel *kernel;
     const char *foreign = strcmp(kernel_named("auto")->name, "neon") == 0 ? "avx2" : "neon";
     AUTO(error) Error *error = kernel_choose(foreign, &kernel);
-    ck_assert(error && error_kind(error) == ERROR_USAGE && strstr(error_message(error), foreign));
+    ck_assert(error && error_cause(error) == CAUSE_USAGE && strstr(error_message(error), foreign));
 }
 END_TEST
 

@@ -141,13 +141,13 @@ static Error *run_target(void *input) {
             return targets[i].run(input);
     }
     fputs("Set FUZZ_TARGET to one of the targets in tests/fuzz/targets.c.\n", stderr);
-    exit(ERROR_USAGE);
+    exit(EXIT_FAILURE);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     Input input = {.arena = arena_new(), .text = {(const char *)data, size}};
     input.bytes = bytes_memory(input.arena, "input", data, size);
-    require(!engine_new(&(Options){.threads = 1}, &input.engine));
+    require(!engine_new(&(EngineSettings){.threads = 1}, &input.engine));
     input.reading = reading_new(engine_cache(input.engine));
     require(input.reading);
     error_free(arena_guard(run_target, &input));

@@ -21,6 +21,7 @@ typedef struct {
     const char *top;
     const Tensor *tensor; /* NULL if opaque */
     const char *opaque;   /* what it is, if it can only be kept: "sparse", "quantised" */
+    bool is_quantised;    /* if opaque */
     /* Copies on further tensor-parallel ranks, averaged with it. */
     const Tensor *const *replicas;
     size_t replica_count;

@@ -1,9 +1,8 @@
-/* A format is a reader, to a catalog, and a writer, from mixes to virtual files. src/format/table.c lists them all. */
+/* A format is a reader, to a catalog, and a writer, from mixes to virtual files. table.c lists them all. */
 #pragma once
 
 #include "checkpoint/format/catalog.h"
 #include "core/tree/tree.h"
-#include "flow/recipe/options.h"
 
 /* A checkpoint being read. */
 typedef struct {
@@ -28,14 +27,18 @@ typedef struct {
     const uint16_t *term_sources; /* for each term of the mix, its place in the recipe */
     Fate fate;
     Role role;
+    bool is_kept;  /* a weight that the keep option takes from the template */
     bool is_added; /* the template lacks it. A native writer adds it under root, as name */
 } Output;
+
+#define SHARD_BY_LAYER UINT64_MAX
 
 /* A model, or one shard of it, being written. */
 typedef struct {
     Arena *arena; /* the view's */
     Reading *reading;
-    const Options *options;
+    uint64_t shard_size; /* 0 for the template's shards, or SHARD_BY_LAYER */
+    bool bare;
     const Catalog *template;
     const Model *model;
     /* The model keeps its format and structure: outputs has every entry (of template_file, in a file format) in order,
@@ -70,6 +73,9 @@ struct Format {
     /* A folder format. is_folder looks at names alone, and is asked about each folder from the top down. read_folder
      * claims the items that it deals with; the rest are scanned as usual. */
     bool (*is_folder)(Store *store, const char *folder, const Listing *listing);
+    /* Whether a folder may hold millions of chunk files. It is then never listed, and is_folder gets an empty listing.
+     */
+    bool (*holds_chunks)(Store *store, const char *folder);
     Error *(*read_folder)(Scan *scan, const char *folder, Listing *listing);
     Error *(*write_folder)(const WriteJob *job, Tree *tree, const char *folder);
 

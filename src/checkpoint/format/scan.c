@@ -57,7 +57,8 @@ static Error *open_side_file(Scan *scan, const char *path, const Bytes **bytes) 
         return error_new("%s: more than the limit of 200,000 side files", scan->catalog->path);
     Error *error = store_open(scan->store, path, bytes);
     int number = error ? error_number(error) : 0;
-    if (!error || (number && number != ENOENT && number != EACCES && number != ENXIO && number != ELOOP))
+    if (!error ||
+        (error_is_from_system(error) && number != ENOENT && number != EACCES && number != ENXIO && number != ELOOP))
         return error;
     error_free(error);
     *bytes = NULL;

@@ -206,7 +206,7 @@ static bool shows_any(const Shard *shard) {
 
 Error *shards_write(const WriteJob *job, const Format *format, const char *name, Tree *tree, const char *folder) {
     AUTO(arena) Arena *scratch = arena_new();
-    uint64_t limit = job->options->shard_size;
+    uint64_t limit = job->shard_size;
     bool follows_template = !name;
     Shards shards = follows_template ? shard_as_template(scratch, job) : shard_by_size(scratch, job, limit);
     const char *index_name = follows_template ? job->model->index_name : NULL;

@@ -25,7 +25,11 @@ const Format *format_named(const char *name) {
 
 Error *format_list_folder(Store *store, Arena *arena, const char *folder, Listing *listing) {
     *listing = (Listing){0};
-    return zarr_is_array(store, folder) ? NULL : store_list(store, arena, folder, listing);
+    for (size_t i = 0; i < COUNT_OF(formats); i++) {
+        if (formats[i]->holds_chunks && formats[i]->holds_chunks(store, folder))
+            return NULL;
+    }
+    return store_list(store, arena, folder, listing);
 }
 
 const Format *format_of_folder(Store *store, const char *folder, const Listing *listing) {

@@ -1,11 +1,11 @@
 #include "core/base/arena.h"
 
+#include <assert.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #if defined(__has_feature)
 #if __has_feature(address_sanitizer)
@@ -43,10 +43,8 @@ struct Arena {
 static _Thread_local jmp_buf *innermost_guard;
 
 static _Noreturn void out_of_memory(void) {
-    if (innermost_guard)
-        longjmp(*innermost_guard, 1);
-    fputs("avgfs: out of memory\n", stderr);
-    _exit(ERROR_REFUSED);
+    assert(innermost_guard && "every entry and thread that uses an arena runs under arena_guard");
+    longjmp(*innermost_guard, 1);
 }
 
 Error *arena_guard(Error *(*work)(void *), void *context) {

@@ -8,7 +8,7 @@
 #include <string.h>
 
 struct Error {
-    ErrorKind kind;
+    ErrorCause cause;
     int number;
     const char *message; /* in the same allocation */
 };
@@ -17,19 +17,19 @@ enum { FORMAT_BYTES = 1024, LINE_BYTES = 16384 };
 /* Stands for the format's own newlines while its arguments are escaped. */
 #define OWN_NEWLINE "\x1e\xff\x1e"
 
-static const Error no_memory = {ERROR_REFUSED, ENOMEM, "out of memory"};
+static const Error no_memory = {CAUSE_NO_RESOURCES, 0, "out of memory"};
 
 Error *error_no_memory(void) {
     return (Error *)&no_memory;
 }
 
-static Error *assemble(ErrorKind kind, int number, const char *first, const char *between, const char *second) {
+static Error *assemble(ErrorCause cause, int number, const char *first, const char *between, const char *second) {
     size_t size = strlen(first) + strlen(between) + strlen(second) + 1;
     Error *error = malloc(sizeof *error + size);
     if (!error)
         return error_no_memory();
     snprintf((char *)(error + 1), size, "%s%s%s", first, between, second);
-    *error = (Error){kind, number, (const char *)(error + 1)};
+    *error = (Error){cause, number, (const char *)(error + 1)};
     return error;
 }
 
@@ -71,21 +71,32 @@ static void format_safely(char *line, const char *format, va_list arguments) {
     format_safely(line, format, arguments); \
     va_end(arguments)
 
+Error *error_because(ErrorCause cause, const char *format, ...) {
+    FORMAT_LINE(line, format);
+    return assemble(cause, 0, line, "", "");
+}
+
 Error *error_new(const char *format, ...) {
     FORMAT_LINE(line, format);
-    return assemble(ERROR_REFUSED, 0, line, "", "");
+    return assemble(CAUSE_BAD_DATA, 0, line, "", "");
 }
 
 Error *error_usage(const char *format, ...) {
     FORMAT_LINE(line, format);
-    return assemble(ERROR_USAGE, 0, line, "", "");
+    return assemble(CAUSE_USAGE, 0, line, "", "");
+}
+
+static ErrorCause cause_of(int number) {
+    bool is_shortage = number == ENOMEM || number == EMFILE || number == ENFILE || number == EAGAIN ||
+                       number == ENOSPC || number == EDQUOT;
+    return is_shortage ? CAUSE_NO_RESOURCES : CAUSE_IO;
 }
 
 Error *error_system(const char *format, ...) {
     int number = errno;
     char buffer[128];
     FORMAT_LINE(line, format);
-    return assemble(ERROR_REFUSED, number, line, ": ", strerror_r(number, buffer, sizeof buffer));
+    return assemble(cause_of(number), number, line, ": ", strerror_r(number, buffer, sizeof buffer));
 }
 
 static Error *replace(Error *old, Error *replacement) {
@@ -101,28 +112,22 @@ Error *error_context(Error *error, const char *format, ...) {
     if (string_starts(error->message, line) &&
         (error->message[strlen(line)] == ':' || error->message[strlen(line)] == '/'))
         return error;
-    return replace(error, assemble(error->kind, error->number, line, ": ", error->message));
+    return replace(error, assemble(error->cause, error->number, line, ": ", error->message));
 }
 
 Error *error_hint(Error *error, const char *format, ...) {
     FORMAT_LINE(line, format);
-    return replace(error, assemble(error->kind, error->number, error->message, "\n", line));
+    return replace(error, assemble(error->cause, error->number, error->message, "\n", line));
 }
 
-Error *error_with_kind(Error *error, ErrorKind kind) {
+Error *error_with_cause(Error *error, ErrorCause cause) {
     if (error != &no_memory)
-        error->kind = kind;
-    return error;
-}
-
-Error *error_with_number(Error *error, int number) {
-    if (error != &no_memory)
-        error->number = number;
+        error->cause = cause;
     return error;
 }
 
 Error *error_copy(const Error *error) {
-    return assemble(error->kind, error->number, error->message, "", "");
+    return assemble(error->cause, error->number, error->message, "", "");
 }
 
 Error *error_prefer(Error *first, Error *second) {
@@ -136,8 +141,12 @@ const char *error_message(const Error *error) {
     return error->message;
 }
 
-ErrorKind error_kind(const Error *error) {
-    return error->kind;
+ErrorCause error_cause(const Error *error) {
+    return error->cause;
+}
+
+bool error_is_from_system(const Error *error) {
+    return error->cause == CAUSE_IO || error->cause == CAUSE_NO_RESOURCES;
 }
 
 int error_number(const Error *error) {

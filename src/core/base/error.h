@@ -30,32 +30,44 @@
             return error_context(failure_, __VA_ARGS__); \
     } while (0)
 
-/* The values are the program's exit statuses. */
-typedef enum { ERROR_REFUSED = 1, ERROR_USAGE = 2, ERROR_MOUNT = 3 } ErrorKind;
+/* What callers decide by. The message is only for people. */
+typedef enum {
+    CAUSE_USAGE = 1,
+    CAUSE_BAD_DATA, /* the sources are damaged, or cannot be averaged */
+    CAUSE_IO,
+    CAUSE_NO_RESOURCES, /* memory, descriptors, threads, disk space */
+    CAUSE_SOURCE_CHANGED,
+    CAUSE_TOO_FEW_SOURCES,
+    CAUSE_CANCELLED,
+    CAUSE_CANNOT_MOUNT,
+} ErrorCause;
 typedef struct Error Error;
 
 #define MAKES_ERROR MUST_USE __attribute__((returns_nonnull))
 
 /* In every format here, only the format's own newlines stay: control characters and bad UTF-8 in an argument are
  * escaped, so untrusted names are safe to pass. */
+MAKES_ERROR PRINTF(2) Error *error_because(ErrorCause cause, const char *format, ...);
+/* Bad data. */
 MAKES_ERROR PRINTF(1) Error *error_new(const char *format, ...);
 MAKES_ERROR PRINTF(1) Error *error_usage(const char *format, ...);
-/* Appends ": " and the text of errno. */
+/* Appends ": " and the text of errno, which also decides between I/O and no resources. */
 MAKES_ERROR PRINTF(1) Error *error_system(const char *format, ...);
 MAKES_ERROR Error *error_no_memory(void);
 MAKES_ERROR PRINTF(2) Error *error_context(Error *error, const char *format, ...);
 /* Adds a line at the end: a detail, or the way out. */
 MAKES_ERROR PRINTF(2) Error *error_hint(Error *error, const char *format, ...);
-MAKES_ERROR Error *error_with_kind(Error *error, ErrorKind kind);
-MAKES_ERROR Error *error_with_number(Error *error, int number);
+MAKES_ERROR Error *error_with_cause(Error *error, ErrorCause cause);
 MAKES_ERROR Error *error_copy(const Error *error);
 
 /* The first if there is one, freeing the other; else the second. */
 MUST_USE Error *error_prefer(Error *first, Error *second);
 
 const char *error_message(const Error *error);
-ErrorKind error_kind(const Error *error);
-/* The errno behind the error, or 0. */
+ErrorCause error_cause(const Error *error);
+/* Whether the machine failed rather than the input, so that the same call may succeed later. */
+bool error_is_from_system(const Error *error);
+/* The errno of the system call that failed, or 0. */
 int error_number(const Error *error);
 void error_free(Error *error);
 void error_cleanup(Error **error);

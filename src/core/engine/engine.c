@@ -1,7 +1,7 @@
+#include "core/base/map.h"
 #include "core/engine/engine_private.h"
 
 #include <inttypes.h>
-#include <malloc.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -20,16 +20,6 @@ static size_t usable_cpus(void) {
     return count > 0 ? (size_t)count : 1;
 }
 
-/* Left alone, glibc keeps a heap for each thread and stops returning large blocks, and memory outgrows the budget. */
-static void bound_allocator(void) {
-#ifdef M_ARENA_MAX
-    mallopt(M_ARENA_MAX, 1);
-    /* Above the codecs' own temporary buffers, which would otherwise be mapped afresh for each chunk. */
-    mallopt(M_MMAP_THRESHOLD, 4 * MIB);
-    mallopt(M_TRIM_THRESHOLD, 16 * MIB);
-#endif
-}
-
 static bool allocate_parts(Engine *engine) {
     engine->cache = cache_new(engine->budget);
     engine->idle_lanes = calloc(engine->thread_count, sizeof(Reading *));
@@ -43,23 +33,23 @@ static bool allocate_parts(Engine *engine) {
     return true;
 }
 
-Error *engine_new(const Options *options, Engine **made) {
+Error *engine_new(const EngineSettings *settings, Engine **made) {
     const Kernel *kernel;
-    TRY(kernel_choose(options->cpu ? options->cpu : "auto", &kernel));
-    bound_allocator();
+    TRY(kernel_choose(settings->cpu ? settings->cpu : "auto", &kernel));
     Engine *engine = calloc(1, sizeof *engine);
     if (!engine)
         return error_no_memory();
     engine->kernel = kernel;
-    engine->budget = options_has(options, OPTION_CACHE) ? options->cache : DEFAULT_BUDGET;
-    engine->thread_count = options->threads ? (size_t)options->threads : usable_cpus();
+    engine->on_log = settings->on_log;
+    engine->budget = settings->has_budget ? settings->budget : DEFAULT_BUDGET;
+    engine->thread_count = settings->threads ? settings->threads : usable_cpus();
     pthread_mutex_init(&engine->lock, NULL);
     pthread_cond_init(&engine->lane_freed, NULL);
     if (!allocate_parts(engine)) {
         engine_free(engine);
         return error_no_memory();
     }
-    if (!options_has(options, OPTION_CACHE))
+    if (!settings->has_budget)
         cache_limit_spent(engine->cache, DEFAULT_SPENT_BUDGET);
     *made = engine;
     return NULL;
@@ -106,9 +96,13 @@ Reading *engine_take_lane(Engine *engine) {
     return lane;
 }
 
+void engine_count_reading(Engine *engine, Reading *reading) {
+    engine->source_bytes += reading_take_count(reading);
+}
+
 Error *engine_leave_lane(Engine *engine, Reading *lane, Error *error) {
     error = reading_finish(lane, error);
-    engine->source_bytes += reading_take_count(lane);
+    engine_count_reading(engine, lane);
     pthread_mutex_lock(&engine->lock);
     engine->idle_lanes[engine->idle_count++] = lane;
     pthread_mutex_unlock(&engine->lock);
@@ -169,8 +163,8 @@ void engine_log(Engine *engine, Error *error) {
         append_line(engine, line, strlen(line));
     engine->last_logged = hash;
     pthread_mutex_unlock(&engine->lock);
-    if (is_new)
-        fprintf(stderr, "avgfs: %s", line + stamp);
+    if (is_new && engine->on_log)
+        engine->on_log(line + stamp);
 }
 
 void engine_add_log(Engine *engine, Text *text) {

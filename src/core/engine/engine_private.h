@@ -1,10 +1,8 @@
-/* What serves reads for all views: the cache, the kernel, lanes to compute in, prefetch, and the counters. */
 #pragma once
 
-#include "flow/view/make.h"
+#include "core/engine/engine.h"
 
 #include <pthread.h>
-#include <stdatomic.h>
 
 typedef struct Prefetcher Prefetcher;
 
@@ -15,6 +13,7 @@ struct Engine {
     uint64_t budget;
     const Kernel *kernel;
     size_t thread_count;
+    void (*on_log)(const char *message);
     Prefetcher *prefetcher;
     atomic_uint_fast64_t source_bytes, computed_bytes;
 
@@ -32,14 +31,12 @@ struct Engine {
 Reading *engine_take_lane(Engine *engine);
 /* Verifies what the lane read. Returns the error that was passed in, unless a changed source explains it better. */
 MUST_USE Error *engine_leave_lane(Engine *engine, Reading *lane, Error *error);
-void engine_add_stats(Engine *engine, Text *text);
-void engine_add_log(Engine *engine, Text *text);
 
-/* Computes a range's blocks into the cache, or only starts source I/O for it.  */
-void view_compute_ahead(View *view, Node node, uint64_t offset, uint64_t length);
-void view_advise(View *view, Node node, uint64_t offset, uint64_t length);
+/* Computes a range's blocks into the cache, or only starts source I/O for it. */
+void engine_compute_ahead(CountedTree *files, Node node, uint64_t offset, uint64_t length);
+void engine_advise(CountedTree *files, Node node, uint64_t offset, uint64_t length);
 
 MUST_USE Error *prefetcher_start(Engine *engine);
 void prefetcher_stop(Prefetcher *prefetcher);
-void prefetcher_notice(Prefetcher *prefetcher, View *view, Node node, uint64_t offset, size_t length,
+void prefetcher_notice(Prefetcher *prefetcher, CountedTree *files, Node node, uint64_t offset, size_t length,
                        uint64_t file_size);

@@ -14,11 +14,11 @@ enum { STREAM_COUNT = 32 };
 #define ADVISE_AHEAD (16 * MIB)
 
 typedef struct {
-    uint64_t view_id, last_used;
+    uint64_t owner, last_used;
     Node node;
     uint64_t end, run; /* of what was read */
     uint64_t advised, advise_to, computed, compute_to;
-    View *view; /* held while there is work */
+    CountedTree *files; /* held while there is work */
 } Stream;
 
 struct Prefetcher {
@@ -38,7 +38,7 @@ static bool has_work(const Stream *stream) {
 static Stream *find_work(Prefetcher *prefetcher) {
     Stream *neediest = NULL;
     for (Stream *stream = prefetcher->streams; stream < prefetcher->streams + STREAM_COUNT; stream++) {
-        if (stream->view && (!neediest || stream->computed - stream->end < neediest->computed - neediest->end))
+        if (stream->files && (!neediest || stream->computed - stream->end < neediest->computed - neediest->end))
             neediest = stream;
     }
     return neediest;
@@ -51,15 +51,15 @@ static void do_one_step(Prefetcher *prefetcher, Stream *stream) {
     uint64_t length = !has_work(stream) ? 0 : advises ? stream->advise_to - offset : MIX_BLOCK_BYTES;
     *position += length;
     Node node = stream->node;
-    View *view = has_work(stream) ? view_retain(stream->view) : STEAL(stream->view);
-    if (stream->view)
+    CountedTree *files = has_work(stream) ? counted_tree_retain(stream->files) : STEAL(stream->files);
+    if (stream->files)
         pthread_cond_signal(&prefetcher->has_work);
     pthread_mutex_unlock(&prefetcher->lock);
     if (advises)
-        view_advise(view, node, offset, length);
+        engine_advise(files, node, offset, length);
     else
-        view_compute_ahead(view, node, offset, length);
-    view_release(view);
+        engine_compute_ahead(files, node, offset, length);
+    counted_tree_release(files);
     pthread_mutex_lock(&prefetcher->lock);
 }
 
@@ -78,17 +78,17 @@ static void *work(void *context) {
 }
 
 /* NULL if it is new and every stream is busy. */
-static Stream *find_stream(Prefetcher *prefetcher, uint64_t id, Node node, uint64_t offset) {
+static Stream *find_stream(Prefetcher *prefetcher, uint64_t owner, Node node, uint64_t offset) {
     Stream *oldest = NULL;
     for (Stream *stream = prefetcher->streams; stream < prefetcher->streams + STREAM_COUNT; stream++) {
-        if (stream->run && stream->view_id == id && stream->node == node && offset + NEARBY >= stream->end &&
+        if (stream->run && stream->owner == owner && stream->node == node && offset + NEARBY >= stream->end &&
             offset <= stream->end + NEARBY / 4)
             return stream;
-        if (!stream->view && (!oldest || stream->last_used < oldest->last_used))
+        if (!stream->files && (!oldest || stream->last_used < oldest->last_used))
             oldest = stream;
     }
     if (oldest)
-        *oldest = (Stream){.view_id = id, .node = node};
+        *oldest = (Stream){.owner = owner, .node = node};
     return oldest;
 }
 
@@ -105,17 +105,17 @@ static void advance(const Prefetcher *prefetcher, Stream *stream, uint64_t end, 
         stream->advise_to = min_u64(wanted, file_size);
 }
 
-void prefetcher_notice(Prefetcher *prefetcher, View *view, Node node, uint64_t offset, size_t length,
+void prefetcher_notice(Prefetcher *prefetcher, CountedTree *files, Node node, uint64_t offset, size_t length,
                        uint64_t file_size) {
     if (!prefetcher || !length || file_size <= SHORTEST_RUN)
         return;
     pthread_mutex_lock(&prefetcher->lock);
-    Stream *stream = find_stream(prefetcher, view_id(view), node, offset);
+    Stream *stream = find_stream(prefetcher, files->cache_owner, node, offset);
     if (stream) {
         stream->last_used = ++prefetcher->clock;
         advance(prefetcher, stream, offset + length, length, file_size);
-        if (!stream->view && has_work(stream)) {
-            stream->view = view_retain(view);
+        if (!stream->files && has_work(stream)) {
+            stream->files = counted_tree_retain(files);
             pthread_cond_signal(&prefetcher->has_work);
         }
     }
@@ -153,7 +153,7 @@ void prefetcher_stop(Prefetcher *prefetcher) {
     for (size_t i = 0; i < prefetcher->worker_count; i++)
         pthread_join(prefetcher->workers[i], NULL);
     for (size_t i = 0; i < STREAM_COUNT; i++)
-        view_release(prefetcher->streams[i].view);
+        counted_tree_release(prefetcher->streams[i].files);
     pthread_cond_destroy(&prefetcher->has_work);
     pthread_mutex_destroy(&prefetcher->lock);
     free(prefetcher);

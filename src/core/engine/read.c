@@ -1,12 +1,12 @@
 /* Serving a range of a virtual file: literals and cached blocks go out as they lie, and the rest is copied. */
-#include "flow/view/view_private.h"
+#include "core/engine/engine_private.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 typedef struct {
-    View *view;
+    CountedTree *files;
     Node node;
     const Extent *extent;
     uint64_t offset; /* in the extent */
@@ -36,30 +36,34 @@ static const Extent *extent_at(const VFile *file, uint64_t offset) {
 }
 
 /* The block that holds an offset of the extent. A large one would not last in a small cache. */
-static Block block_at(View *view, Node node, const Extent *extent, uint64_t offset) {
-    uint64_t room = max_u64(view->setting.engine->budget / 8 / MIX_BLOCK_BYTES, 1) * MIX_BLOCK_BYTES;
+static Block block_at(CountedTree *files, Node node, const Extent *extent, uint64_t offset) {
+    uint64_t room = max_u64(files->engine->budget / 8 / MIX_BLOCK_BYTES, 1) * MIX_BLOCK_BYTES;
     uint64_t unit = min_u64(mix_block_size(extent->mix, extent->box), room), start = offset - offset % unit;
-    return (Block){view, node, extent, start, min_u64(unit, extent->length - start), NULL};
+    return (Block){files, node, extent, start, min_u64(unit, extent->length - start), NULL};
 }
 
 static CacheKey block_key(const Block *block) {
-    return (CacheKey){block->view->cache_owner, block->node, block->extent->start + block->offset};
+    return (CacheKey){block->files->cache_owner, block->node, block->extent->start + block->offset};
+}
+
+Error *engine_compute(Engine *engine, const Mix *mix, Reading *reading, const Box *box, uint64_t offset, size_t size,
+                      void *out) {
+    TRY(mix_compute(mix, engine->kernel, reading, box, offset, size, out));
+    engine->computed_bytes += size;
+    return NULL;
 }
 
 static Error *compute_block(void *context, uint8_t *data, size_t size) {
     const Block *block = context;
-    Engine *engine = block->view->setting.engine;
     const Extent *extent = block->extent;
-    Error *error = mix_compute(extent->mix, engine->kernel, block->lane, extent->box, block->offset, size, data);
-    TRY(reading_finish(block->lane, error));
-    engine->computed_bytes += size;
-    return NULL;
+    return reading_finish(block->lane, engine_compute(block->files->engine, extent->mix, block->lane, extent->box,
+                                                      block->offset, size, data));
 }
 
 /* The lane comes before the cache entry, so that readers who queue for one hold no memory, and so that whoever fills
  * an entry never waits for a lane that those who wait for the entry hold. */
 static Error *fill_block(Block *block, CacheEntry **entry) {
-    Engine *engine = block->view->setting.engine;
+    Engine *engine = block->files->engine;
     block->lane = engine_take_lane(engine);
     Error *error = cache_acquire(engine->cache, block_key(block), block->size, compute_block, block, entry);
     return engine_leave_lane(engine, block->lane, error);
@@ -97,7 +101,7 @@ static Error *reply_add(Reply *reply, const uint8_t *data, size_t length, CacheE
 }
 
 /* Adds at least one byte of the range, which lies inside the extent. */
-static Error *reply_add_extent(Reply *reply, View *view, Node node, const Extent *extent, uint64_t offset,
+static Error *reply_add_extent(Reply *reply, CountedTree *files, Node node, const Extent *extent, uint64_t offset,
                                size_t length) {
     if (extent->literal)
         return reply_add(reply, extent->literal + offset, length, NULL);
@@ -108,12 +112,12 @@ static Error *reply_add_extent(Reply *reply, View *view, Node node, const Extent
         return engine_leave_lane(reply->engine, lane,
                                  bytes_read(extent->bytes, lane, extent->offset + offset, length, room));
     }
-    Block block = block_at(view, node, extent, offset);
+    Block block = block_at(files, node, extent, offset);
     size_t skipped = offset - block.offset, taken = min_u64(length, block.size - skipped);
     /* Neighbouring reads share a block. Rather than wait for it, compute the next one meanwhile. */
     if (taken < length && block.size <= MIX_BLOCK_BYTES &&
         cache_state(reply->engine->cache, block_key(&block)) == CACHE_FILLING)
-        view_compute_ahead(view, node, extent->start + offset + taken, 1);
+        engine_compute_ahead(files, node, extent->start + offset + taken, 1);
     CacheEntry *entry;
     TRY(cache_find(reply->engine->cache, block_key(&block), &entry));
     if (!entry)
@@ -129,35 +133,34 @@ static void reply_cleanup(Reply *reply) {
     free(reply->buffer);
 }
 
-Error *view_read(View *view, Node node, uint64_t offset, size_t length, Deliver deliver, void *context) {
-    if (!tree_holds(view->tree, node) || tree_is_folder(view->tree, node))
+Error *engine_read(CountedTree *files, Node node, uint64_t offset, size_t length, Deliver deliver, void *context) {
+    if (!tree_holds(files->tree, node) || tree_is_folder(files->tree, node))
         return error_new("no such file in the view");
     FILE_ARENA(arena);
-    const VFile *file = tree_file(view->tree, node, arena);
+    const VFile *file = tree_file(files->tree, node, arena);
     AUTO(reply)
-    Reply reply = {.engine = view->setting.engine,
-                   .length = offset < file->size ? min_u64(length, file->size - offset) : 0};
-    prefetcher_notice(reply.engine->prefetcher, view, node, offset, reply.length, file->size);
+    Reply reply = {.engine = files->engine, .length = offset < file->size ? min_u64(length, file->size - offset) : 0};
+    prefetcher_notice(reply.engine->prefetcher, files, node, offset, reply.length, file->size);
     while (reply.done < reply.length) {
         const Extent *extent = extent_at(file, offset + reply.done);
         uint64_t inner = offset + reply.done - extent->start;
-        TRY(reply_add_extent(&reply, view, node, extent, inner,
+        TRY(reply_add_extent(&reply, files, node, extent, inner,
                              min_u64(reply.length - reply.done, extent->length - inner)));
     }
     return deliver(context, reply.segments, reply.count);
 }
 
-void view_compute_ahead(View *view, Node node, uint64_t offset, uint64_t length) {
+void engine_compute_ahead(CountedTree *files, Node node, uint64_t offset, uint64_t length) {
     FILE_ARENA(arena);
-    const VFile *file = tree_file(view->tree, node, arena);
-    Cache *cache = view->setting.engine->cache;
+    const VFile *file = tree_file(files->tree, node, arena);
+    Cache *cache = files->engine->cache;
     for (uint64_t end = min_u64(offset + length, file->size); offset < end;) {
         const Extent *extent = extent_at(file, offset);
         if (!extent->mix) {
             offset = extent->start + extent->length;
             continue;
         }
-        Block block = block_at(view, node, extent, offset - extent->start);
+        Block block = block_at(files, node, extent, offset - extent->start);
         CacheEntry *entry = NULL;
         /* A failure is for the reader to meet and report. */
         if (cache_state(cache, block_key(&block)) == CACHE_ABSENT)
@@ -168,9 +171,9 @@ void view_compute_ahead(View *view, Node node, uint64_t offset, uint64_t length)
     }
 }
 
-void view_advise(View *view, Node node, uint64_t offset, uint64_t length) {
+void engine_advise(CountedTree *files, Node node, uint64_t offset, uint64_t length) {
     FILE_ARENA(arena);
-    const VFile *file = tree_file(view->tree, node, arena);
+    const VFile *file = tree_file(files->tree, node, arena);
     for (uint64_t end = min_u64(offset + length, file->size), step; offset < end; offset += step) {
         const Extent *extent = extent_at(file, offset);
         uint64_t inner = offset - extent->start;

@@ -16,7 +16,8 @@
 
 static Error *changed_error(File *file) {
     file->has_changed = true;
-    return error_new("%s: changed after it was opened; mount again to use the new version", file->bytes.name);
+    return error_because(CAUSE_SOURCE_CHANGED, "%s: changed after it was opened; mount again to use the new version",
+                         file->bytes.name);
 }
 
 static Error *file_read(const Bytes *bytes, Reading *reading, uint64_t offset, size_t length, void *out) {

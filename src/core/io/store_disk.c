@@ -173,9 +173,12 @@ static Error *check_folders(const Disk *disk, const char *path, const char *name
         }
         int64_t changed = time_to_ns(status.st_ctim), modified = time_to_ns(status.st_mtim);
         if (is_absent && !accept_change(disk, is_top ? modified : changed))
-            return error_new("%s: is absent, and its folder changed after mounting, so it may have been deleted", name);
+            return error_because(CAUSE_SOURCE_CHANGED,
+                                 "%s: is absent, and its folder changed after mounting, so it may have been deleted",
+                                 name);
         if (!is_top && changed != modified && !accept_change(disk, changed))
-            return error_new("%s: its folder changed after mounting; mount again to use the new version", name);
+            return error_because(CAUSE_SOURCE_CHANGED,
+                                 "%s: its folder changed after mounting; mount again to use the new version", name);
         is_absent = false;
     }
     return NULL;
@@ -184,7 +187,8 @@ static Error *check_folders(const Disk *disk, const char *path, const char *name
 static Error *check_trusted(const Disk *disk, const char *path, const File *file, const struct stat *status) {
     /* ctime, because a file that is moved into place keeps its mtime. */
     if (!accept_change(disk, time_to_ns(status->st_ctim)))
-        return error_new("%s: changed after mounting; mount again to use the new version", file->bytes.name);
+        return error_because(CAUSE_SOURCE_CHANGED, "%s: changed after mounting; mount again to use the new version",
+                             file->bytes.name);
     if (disk->rules.shared && disk->store.facts.is_public && !is_public(file->descriptor))
         return error_new("%s: not everyone may read it, so it is not served with allow_other", file->bytes.name);
     return check_folders(disk, path, file->bytes.name, false);

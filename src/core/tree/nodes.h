@@ -1,7 +1,12 @@
 /* Walking a tree by node number. Ordinary nodes count up from the root; computed folders take ranges above them. */
 #pragma once
 
-#include "flow/view/view.h"
+#include "core/tree/tree.h"
+
+/* Below 2^NODE_BITS, so that a view's id and a node make an inode number. */
+typedef uint64_t Node;
+#define NODE_BITS 40
+#define ROOT_NODE 0
 
 /* Leaves a folder out of its parent's listing. */
 void tree_unlist(Tree *tree, const char *path);

@@ -176,7 +176,7 @@ static Error *check_not_stopped(const Export *export) {
     sigpending(&pending);
     for (int number = 1; number < NSIG; number++)
         if (sigismember(&pending, number) == 1 && sigismember(&export->stop_signals, number) == 1)
-            return error_new("interrupted");
+            return error_because(CAUSE_CANCELLED, "interrupted");
     return NULL;
 }
 

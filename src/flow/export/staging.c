@@ -138,7 +138,8 @@ static Error *seal_parts(const Export *export, Manifest *manifest, const Text *j
         TRY(merge_marker(manifest, &times, job, folder, part));
     /* The recipe's fingerprints do not cover chunk files. */
     if (times.newest_change_ns > times.started_ns)
-        return error_new("a source's chunks changed after the first part began, so the parts may not agree");
+        return error_because(CAUSE_SOURCE_CHANGED,
+                             "a source's chunks changed after the first part began, so the parts may not agree");
     return manifest_seal(manifest, export->view, folder);
 }
 

@@ -37,7 +37,7 @@ static uint64_t hash_json(const cJSON *item) {
 static const cJSON *try_json(Arena *arena, Planner *planner, const SideFile *file) {
     const cJSON *root = NULL;
     AUTO(error) Error *error = file ? json_read(arena, file->bytes, planner->reading, &root, NULL) : NULL;
-    if (error && error_number(error))
+    if (error && error_is_from_system(error))
         planner->read_failure = error_prefer(planner->read_failure, error_copy(error));
     return error || !cJSON_IsObject(root) ? NULL : root;
 }

@@ -79,7 +79,7 @@ static Error *check_alike(Planner *planner, const Slot *slot) {
         const char *kind = entry->opaque ? entry->opaque : "quantised";
         Error *error =
             refuse_tensor(slot, arena_format(planner->scratch, "it is %s in %s", kind, planner_label(planner, source)));
-        if (string_equal(kind, "quantised"))
+        if (entry->tensor || entry->is_quantised)
             error = error_hint(error, "The mean of codes is not the code of the mean. Average unquantised "
                                       "checkpoints, or keep it together with its scales.");
         return hint_keep(planner, slot, error);
@@ -246,6 +246,7 @@ static Error *decide(Judge *judge, const Slot *slot, Output *output) {
         return NULL;
     if (exposed->role != ROLE_WEIGHT)
         return copy(judge, slot, output, exposed->role == ROLE_TRAIN_STATE ? "training state" : "outside the root");
+    output->is_kept = is_kept;
     if (is_kept)
         return copy(judge, slot, output, "keep");
     if (strstr(exposed->id, "_extra_state") && !slot->is_added)

@@ -20,13 +20,9 @@ static bool member_is(const Output *output, const char *patterns) {
 static bool holds_codes(const Output *output) {
     const Tensor *tensor = output->entry->tensor;
     if (!tensor)
-        return string_equal(output->entry->opaque, "quantised");
+        return output->entry->is_quantised;
     return dtype_info(tensor->dtype)->kind == KIND_QUANTISED ||
            (!dtype_is_averaged(tensor->dtype) && member_is(output, CODES));
-}
-
-static bool is_kept(const Output *output) {
-    return output->fate == FATE_COPIED && string_equal(output->reason, "keep");
 }
 
 static const char *find_quantised_source(Planner *planner) {
@@ -55,10 +51,10 @@ Error *check_quantisation(Planner *planner) {
     bool any_kept = false;
     FOR_EACH (each, plan->outputs) {
         const Output *output = *each;
-        any_kept |= is_kept(output);
+        any_kept |= output->is_kept;
         if (output->role != ROLE_WEIGHT || output->fate == FATE_DROPPED || !holds_codes(output))
             continue;
-        if (is_kept(output))
+        if (output->is_kept)
             map_put_bytes(planner->scratch, &kept_codes, output->id, module_length(output->id), output);
         else if (quantised)
             return refuse(arena_format(planner->scratch, "\"%s\"", output->id), quantised);

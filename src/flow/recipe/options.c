@@ -1,4 +1,5 @@
 #include "flow/recipe/options.h"
+#include "checkpoint/format/format.h"
 #include "core/base/text.h"
 
 #include <ctype.h>

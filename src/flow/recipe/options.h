@@ -69,8 +69,6 @@ typedef struct {
     double divisor; /* a recipe's own, for its list; 0 for the usual one */
 } Weighting;
 
-#define SHARD_BY_LAYER UINT64_MAX
-
 /* {0} gives no option. A field is 0 or NULL unless its option was given. */
 typedef struct {
     Strings given[OPTION_COUNT]; /* each option's values, as spelled */

@@ -31,8 +31,6 @@ MUST_USE Error *recipe_make(Arena *arena, Reading *reading, const SourceSet *set
 /* Bounds, every, and then last, steps, pick or best. */
 MUST_USE Error *recipe_select(Arena *arena, Reading *reading, const SourceSet *set, const Options *options,
                               Candidates *chosen, Strings *warnings);
-/* Whether selection failed only because the run has not come far enough. */
-bool recipe_lacks_sources(const Error *error);
 
 bool recipe_file_recognise(const char *path);
 MUST_USE Error *recipe_file_parse(Arena *arena, Span text, const char *folder, Search *search, Options *options);

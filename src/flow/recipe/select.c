@@ -1,6 +1,5 @@
 #include "flow/recipe/recipe.h"
 
-#include <errno.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -13,11 +12,7 @@ typedef struct {
 } Selection;
 
 static Error *too_few(Error *error) {
-    return error_with_number(error, EAGAIN);
-}
-
-bool recipe_lacks_sources(const Error *error) {
-    return error_number(error) == EAGAIN;
+    return error_with_cause(error, CAUSE_TOO_FEW_SOURCES);
 }
 
 static Error *narrow(Selection *selection, const Candidates *all) {
@@ -148,7 +143,7 @@ Error *recipe_select(Arena *arena, Reading *reading, const SourceSet *set, const
     TRY(narrow(&selection, &set->candidates));
     Error *error = choose(&selection, reading, warnings);
     if (error)
-        return recipe_lacks_sources(error) ? list_choices(arena, set, error) : error;
+        return error_cause(error) == CAUSE_TOO_FEW_SOURCES ? list_choices(arena, set, error) : error;
     *chosen = (Candidates){0};
     for (size_t i = 0; i < selection.pool.count; i++) {
         for (size_t time = 0; time < selection.times[i]; time++) {

@@ -81,7 +81,7 @@ void session_update_latest(Session *session) {
     if (!error)
         error = session_find_or_make(session, window.name, 0, &view);
     /* What the sources themselves cause will not mend by trying again. */
-    if (!error || !error_number(error) || recipe_lacks_sources(error))
+    if (!error || !error_is_from_system(error))
         session->last_window = sources;
     /* Too few sources are normal at first, but not when rotation keeps them too few for any window. */
     bool is_stuck = !session->latest && candidates->count && candidates->count <= session->most_sources;
@@ -89,7 +89,7 @@ void session_update_latest(Session *session) {
     /* Otherwise the last good window stays, even while rotation leaves too few sources for a new one. */
     if (!error)
         replace_latest(session, view, window.text);
-    else if (recipe_lacks_sources(error) && !is_stuck)
+    else if (error_cause(error) == CAUSE_TOO_FEW_SOURCES && !is_stuck)
         error_free(error);
     else
         log_once(session, error);

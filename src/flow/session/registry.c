@@ -1,7 +1,6 @@
 /* Views by path: made at their first look-up, and dropped when they have gone unused for a while. */
 #include "flow/session/session_private.h"
 
-#include <malloc.h>
 #include <stdio.h>
 #include <string.h>
 #include <time.h>
@@ -76,10 +75,11 @@ static Error *make_and_add(Session *session, const char *name, double lifetime, 
     if (*view)
         return NULL;
     if (is_full)
-        return error_new("the limit of 1,024 views in use is reached; unused ones go after %g seconds (view-idle)",
-                         idle_seconds(session));
+        return error_because(CAUSE_NO_RESOURCES,
+                             "the limit of 1,024 views in use is reached; unused ones go after %g seconds (view-idle)",
+                             idle_seconds(session));
     if ((session->last_id + 2) >> (64 - NODE_BITS))
-        return error_new("this mount has used up its view numbers; mount again");
+        return error_because(CAUSE_NO_RESOURCES, "this mount has used up its view numbers; mount again");
     Making making = {session, name, NULL, NULL};
     Error *error = arena_guard(make_from_name, &making);
     arena_free(making.scratch);
@@ -136,8 +136,6 @@ void session_expire_views(Session *session) {
     pthread_mutex_unlock(&session->lock);
     for (size_t i = 0; i < expired_count; i++)
         view_release(expired[i]);
-#ifdef __GLIBC__
-    if (expired_count)
-        malloc_trim(0);
-#endif
+    if (expired_count && session->request->on_views_dropped)
+        session->request->on_views_dropped();
 }

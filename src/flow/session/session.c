@@ -22,6 +22,16 @@ static Error *read_arguments(Session *session) {
     return options_merge(session->arena, &from_file, &request->options, &session->options);
 }
 
+static Error *make_engine(Session *session) {
+    const Options *options = &session->options;
+    EngineSettings settings = {.cpu = options->cpu,
+                               .threads = (size_t)options->threads,
+                               .has_budget = options_has(options, OPTION_CACHE),
+                               .budget = options->cache,
+                               .on_log = session->request->on_log};
+    return engine_new(&settings, &session->setting.engine);
+}
+
 static Error *open_root(Session *session) {
     const SessionRequest *request = session->request;
     TRY(sources_find(&session->search, NULL, &session->set));
@@ -58,7 +68,7 @@ Error *session_open(const SessionRequest *request, Session **opened) {
     session->views = NEW_ARRAY(arena, NamedView, MAX_VIEWS);
 
     TRY(read_arguments(session));
-    TRY(engine_new(&session->options, &session->setting.engine));
+    TRY(make_engine(session));
     Search *search = &session->search;
     search->follow = session->options.follow && request->mount_point;
     search->rules = (StoreRules){request->shared, request->mount_point, request->visit_times};

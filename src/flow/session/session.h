@@ -18,6 +18,9 @@ typedef struct {
     VisitTimes *visit_times; /* for export; or NULL */
     /* The command's text before and after its sources, quoted for a shell, to print it again in recipe order. */
     const char *command_head, *command_tail;
+    /* For what only the owner of the process may do. Either may be NULL; they are called from any thread. */
+    void (*on_log)(const char *message);
+    void (*on_views_dropped)(void);
 } SessionRequest;
 
 /* Finds and checks the sources and builds the session's own view. Leaves no thread running, so a fork may follow. */

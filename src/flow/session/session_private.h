@@ -47,5 +47,3 @@ void session_expire_views(Session *session);
 /* Looks at the run folders again, and updates the file "latest". */
 void session_follow(Session *session);
 void session_update_latest(Session *session);
-
-MUST_USE Error *assets_open(Arena *arena, Options *options, StoreRules rules, Cache *cache, const Catalog **assets);

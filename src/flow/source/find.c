@@ -58,15 +58,10 @@ static Error *open_once(Finder *finder, const char *path, Source **source) {
 /* What is wrong with the checkpoint itself is a reason to skip it; a want of memory or descriptors is not. */
 static Error *try_open(Finder *finder, const char *path, Watched *result) {
     AUTO(error) Error *error = open_once(finder, path, &result->source);
-    int number = error ? error_number(error) : 0;
-    if (number && number != ENOENT && number != ENOTDIR)
+    if (error && error_is_from_system(error) && error_number(error) != ENOENT && error_number(error) != ENOTDIR)
         return STEAL(error);
-    if (error) {
-        const char *message = error_message(error);
-        bool names_it = string_starts(message, path) && message[strlen(path)];
-        result->failure = arena_string(finder->arena, names_it ? message + strlen(path) + 1 : message);
-        result->failure += *result->failure == ' ';
-    }
+    if (error)
+        result->failure = arena_string(finder->arena, error_message(error));
     return NULL;
 }
 
@@ -284,8 +279,9 @@ static Error *check_fingerprint(Finder *finder, const Wanted *wanted, const Sour
     if (!wanted->fingerprint || string_equal(wanted->fingerprint, now))
         return NULL;
     if (strncmp(wanted->fingerprint, now, strcspn(now, "@") + 1) != 0)
-        return error_hint(error_new("%s: its size has changed since the recipe was saved", wanted->path),
-                          "To use it anyway, remove its \"fingerprint\" from the recipe.");
+        return error_hint(
+            error_because(CAUSE_SOURCE_CHANGED, "%s: its size has changed since the recipe was saved", wanted->path),
+            "To use it anyway, remove its \"fingerprint\" from the recipe.");
     VEC_PUSH(
         finder->arena, &finder->set->warnings,
         arena_format(finder->arena, "%s: its modification time has changed since the recipe was saved", wanted->path));

@@ -1,7 +1,7 @@
 /* The files of the assets option, as one catalog. */
 #include "checkpoint/format/format.h"
 #include "checkpoint/naming/files.h"
-#include "flow/session/session_private.h"
+#include "flow/view/make.h"
 
 /* A config that is given on its own takes the name that loaders look for. */
 static const char *name_for_loaders(const char *name, const Options *options) {

@@ -95,8 +95,7 @@ static Error *add_step(const View *view, const Mix *mix, Reading *reading, uint6
     _Alignas(double) uint8_t raw[STEP_VALUES * sizeof(double)];
     double average[STEP_VALUES], term_values[STEP_VALUES];
     size_t size = dtype_size(dtype_info(mix->dtype)->component);
-    TRY(mix_compute(mix, view->setting.engine->kernel, reading, NULL, start * size, count * size, raw));
-    view->setting.engine->computed_bytes += count * size;
+    TRY(engine_compute(view->setting.engine, mix, reading, NULL, start * size, count * size, raw));
     load_values(mix->dtype, raw, count, average);
     if (start == 0)
         memcpy(figures->first, average, min_u64(count, FIRST_VALUES) * sizeof(double));

@@ -106,9 +106,8 @@ static Error *read_widened(const Bytes *bytes, Reading *reading, uint64_t offset
     for (size_t done = 0, step; done < length; done += step) {
         uint64_t first = (offset + done) / 4, skipped = (offset + done) % 4;
         size_t count = min_u64(divide_up(skipped + length - done, 4), COUNT_OF(narrow));
-        TRY(mix_compute(inspected->output->mix, inspected->view->setting.engine->kernel, reading, NULL, first * 2,
-                        count * 2, narrow));
-        inspected->view->setting.engine->computed_bytes += count * 2;
+        TRY(engine_compute(inspected->view->setting.engine, inspected->output->mix, reading, NULL, first * 2, count * 2,
+                           narrow));
         for (size_t i = 0; i < count; i++)
             wide[i] = (uint32_t)narrow[i] << 16;
         step = min_u64(length - done, count * 4 - skipped);
@@ -156,7 +155,7 @@ static void build_file(const Computed *self, uint64_t node, VFile *file) {
         return;
     }
     DecodedBytes *summary = NEW(file->arena, DecodedBytes);
-    CacheKey key = {files->view->cache_owner, UINT64_MAX, node};
+    CacheKey key = {files->view->files.cache_owner, UINT64_MAX, node};
     *summary = bytes_decoded(inspected->output->id, summary_size(files->view, inspected->output), key, decode_summary,
                              inspected);
     vfile_add_copy(file, &summary->bytes, 0, summary->bytes.size);

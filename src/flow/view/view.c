@@ -7,25 +7,25 @@
 enum { LATEST_BYTES = PATH_MAX + NAME_MAX + 3 };
 
 static Error *add_live(View *view, LiveKind kind, const char *path) {
-    TRY(tree_add_text(view->tree, path, "", 0));
-    view->live[kind] = tree_node(view->tree, path);
+    TRY(tree_add_text(view->files.tree, path, "", 0));
+    view->live[kind] = tree_node(view->files.tree, path);
     return NULL;
 }
 
 static Error *add_inspection(View *view) {
-    view->size = tree_size(view->tree);
+    view->size = tree_size(view->files.tree);
     if (view->recipe.ingredients.count) {
         AUTO(arena) Arena *scratch = arena_new();
         Text recipe = {.arena = scratch};
         recipe_file_write(&view->recipe, &recipe);
-        TRY(tree_add_text(view->tree, ".avgfs/recipe.json", recipe.data, recipe.length));
+        TRY(tree_add_text(view->files.tree, ".avgfs/recipe.json", recipe.data, recipe.length));
         /* Made when it is read, so that a thousand views do not each hold one. */
         TRY(add_live(view, LIVE_TENSORS, ".avgfs/tensors.tsv"));
-        TRY(tree_add_computed(view->tree, ".avgfs/tensors", view_tensor_files(view)));
+        TRY(tree_add_computed(view->files.tree, ".avgfs/tensors", view_tensor_files(view)));
     }
     TRY(add_live(view, LIVE_STATS, ".avgfs/stats.json"));
     TRY(add_live(view, LIVE_ERRORS, ".avgfs/errors.log"));
-    tree_unlist(view->tree, ".avgfs");
+    tree_unlist(view->files.tree, ".avgfs");
     return NULL;
 }
 
@@ -67,7 +67,7 @@ static Error *add_checkpoint(const Making *making) {
 static Error *fill_view(void *context) {
     const Making *making = context;
     View *view = making->view;
-    view->tree = tree_new(view->arena);
+    view->files.tree = tree_new(view->arena);
     /* Only the session's own view is ever described. */
     if (view->id == 0) {
         copy_lines(view->arena, &view->notes, &making->set->notes);
@@ -86,18 +86,17 @@ static Error *fill_view(void *context) {
 static Error *make(const ViewSetting *setting, uint64_t id, Making making, View **made) {
     Arena *arena = arena_new();
     AUTO(view) View *view = making.view = NEW(arena, View);
-    *view = (View){.references = 1,
+    *view = (View){.files = counted_tree(setting->engine, arena),
                    .id = id,
-                   .cache_owner = cache_new_owner(setting->engine->cache),
                    .arena = arena,
                    .setting = *setting,
-                   .load_path = ""};
-    pthread_mutex_init(&view->lock, NULL);
-    AUTO(reading) Reading *reading = making.reading = reading_new(setting->engine->cache);
+                   .load_path = "",
+                   .lock = PTHREAD_MUTEX_INITIALIZER};
+    AUTO(reading) Reading *reading = making.reading = reading_new(engine_cache(setting->engine));
     if (!reading)
         return error_no_memory();
     Error *error = arena_guard(fill_view, &making);
-    setting->engine->source_bytes += reading_take_count(reading);
+    engine_count_reading(setting->engine, reading);
     TRY(reading_finish(reading, error));
     *made = STEAL(view);
     return NULL;
@@ -119,15 +118,13 @@ void view_set_latest(View *view, const char *text) {
 }
 
 View *view_retain(View *view) {
-    atomic_fetch_add(&view->references, 1);
+    counted_tree_retain(&view->files);
     return view;
 }
 
 void view_release(View *view) {
-    if (view && atomic_fetch_sub(&view->references, 1) == 1) {
-        pthread_mutex_destroy(&view->lock);
-        arena_free(view->arena);
-    }
+    if (view)
+        counted_tree_release(&view->files);
 }
 
 void view_cleanup(View **view) {
@@ -135,7 +132,7 @@ void view_cleanup(View **view) {
 }
 
 bool view_is_held(const View *view) {
-    return view->references > 1;
+    return view->files.references > 1;
 }
 
 uint64_t view_id(const View *view) {
@@ -151,11 +148,11 @@ uint64_t view_size(const View *view) {
 }
 
 bool view_lookup(View *view, Node folder, const char *name, Node *node) {
-    return tree_holds(view->tree, folder) && tree_lookup(view->tree, folder, name, node);
+    return tree_holds(view->files.tree, folder) && tree_lookup(view->files.tree, folder, name, node);
 }
 
 bool view_child(View *view, Node folder, uint64_t index, char name[NAME_MAX + 1], Node *node) {
-    return tree_holds(view->tree, folder) && tree_child(view->tree, folder, index, name, node);
+    return tree_holds(view->files.tree, folder) && tree_child(view->files.tree, folder, index, name, node);
 }
 
 static LiveKind live_kind(const View *view, Node node) {
@@ -209,19 +206,19 @@ typedef struct {
 static Error *find_size(void *context) {
     const Sizing *sizing = context;
     FILE_ARENA(arena);
-    *sizing->size = tree_file(sizing->view->tree, sizing->node, arena)->size;
+    *sizing->size = tree_file(sizing->view->files.tree, sizing->node, arena)->size;
     return NULL;
 }
 
 Error *view_stat(View *view, Node node, NodeInfo *info) {
-    if (!tree_holds(view->tree, node))
+    if (!tree_holds(view->files.tree, node))
         return error_new("no such file in the view");
     LiveKind kind = live_kind(view, node);
     /* The log may name sources of views that the reader may not see. */
-    *info = (NodeInfo){.is_folder = tree_is_folder(view->tree, node),
+    *info = (NodeInfo){.is_folder = tree_is_folder(view->files.tree, node),
                        .is_live = kind != LIVE_KINDS,
                        .is_private = view->is_private || (kind == LIVE_ERRORS && view->setting.shared),
-                       .parent = tree_parent(view->tree, node),
+                       .parent = tree_parent(view->files.tree, node),
                        .modified_ns = view->modified_ns};
     if (!info->is_live)
         return info->is_folder ? NULL : arena_guard(find_size, &(Sizing){view, node, &info->size});
@@ -234,9 +231,13 @@ Error *view_stat(View *view, Node node, NodeInfo *info) {
     return NULL;
 }
 
+Error *view_read(View *view, Node node, uint64_t offset, size_t length, Deliver deliver, void *context) {
+    return engine_read(&view->files, node, offset, length, deliver, context);
+}
+
 const LateChecksum *view_checksums(View *view, Node node, size_t *count) {
     FILE_ARENA(arena);
-    const VFile *file = tree_file(view->tree, node, arena);
+    const VFile *file = tree_file(view->files.tree, node, arena);
     *count = file->checksums.count;
     return file->checksums.items;
 }

@@ -1,16 +1,9 @@
 /* A view is an immutable tree of virtual files. Reference-counted and thread-safe. */
 #pragma once
 
-#include "core/tree/tree.h"
-
-#include <sys/uio.h>
+#include "core/engine/engine.h"
 
 typedef struct View View;
-
-/* Below 2^NODE_BITS, so that a view's id and a node make an inode number. */
-typedef uint64_t Node;
-#define NODE_BITS 40
-#define ROOT_NODE 0
 
 typedef struct {
     bool is_folder;
@@ -35,9 +28,7 @@ MUST_USE Error *view_stat(View *view, Node node, NodeInfo *info);
 /* The caller frees *text. */
 MUST_USE Error *view_snapshot(View *view, Node node, char **text, size_t *length);
 
-/* Calls deliver once, with all of the range that lies inside the file, or fails without calling it. */
-#define MAX_SEGMENTS 64
-typedef Error *(*Deliver)(void *context, const struct iovec *segments, int count);
+/* As engine_read. */
 MUST_USE Error *view_read(View *view, Node node, uint64_t offset, size_t length, Deliver deliver, void *context);
 /* The CRCs that an export fills in. They live as long as the view. */
 const LateChecksum *view_checksums(View *view, Node node, size_t *count);

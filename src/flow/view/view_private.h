@@ -1,20 +1,20 @@
 /* A view's fields, for the files that build, describe and read it. */
 #pragma once
 
-#include "core/engine/engine_private.h"
-#include "core/tree/nodes.h"
 #include "flow/plan/plan.h"
+#include "flow/view/make.h"
+
+#include <pthread.h>
 
 typedef enum { LIVE_STATS, LIVE_ERRORS, LIVE_TENSORS, LIVE_LATEST, LIVE_KINDS } LiveKind;
 
 struct View {
-    atomic_uint references;
-    uint64_t id, cache_owner;
+    CountedTree files; /* its references are the view's */
+    uint64_t id;
     Arena *arena;
     ViewSetting setting;
     Recipe recipe; /* with no ingredients in a watch */
     Plan plan;
-    Tree *tree;
     const char *load_path;
     uint64_t size;
     Strings notes, warnings;

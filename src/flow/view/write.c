@@ -59,7 +59,8 @@ static Error *write_model(Writer *writer, const ModelPlan *plan) {
     const Model *model = plan->model;
     WriteJob job = {.arena = view->arena,
                     .reading = writer->reading,
-                    .options = &view->recipe.options,
+                    .shard_size = view->recipe.options.shard_size,
+                    .bare = view->recipe.options.bare,
                     .template = view->plan.template,
                     .model = model,
                     .is_native = plan->is_native,
@@ -107,12 +108,13 @@ static Error *pack(View *view, const Tree *contents) {
     VFile file = {.arena = view->arena};
     view->load_path = single_name(view, archive, view->plan.template->archive == archive);
     TRY(archive->pack(view->arena, contents, &file));
-    return tree_add_file(view->tree, view->load_path, &file);
+    return tree_add_file(view->files.tree, view->load_path, &file);
 }
 
 Error *view_write_checkpoint(View *view, Reading *reading) {
     const Plan *plan = &view->plan;
-    Writer writer = {.view = view, .reading = reading, .tree = plan->archive ? tree_new(view->arena) : view->tree};
+    Writer writer = {
+        .view = view, .reading = reading, .tree = plan->archive ? tree_new(view->arena) : view->files.tree};
     TRY(choose_shape(&writer));
     if (plan->template->load_path)
         view->load_path = plan->template->load_path;

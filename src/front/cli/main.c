@@ -1,6 +1,8 @@
 #include "front/cli/cli.h"
+#include "front/fuse/status.h"
 
 #include <fcntl.h>
+#include <malloc.h>
 #include <signal.h>
 #include <unistd.h>
 
@@ -27,6 +29,26 @@ static void fill_standard_descriptors(void) {
         close(null);
 }
 
+/* Left alone, glibc keeps a heap for each thread and stops returning large blocks, and memory outgrows the budget. */
+static void bound_allocator(void) {
+#ifdef __GLIBC__
+    mallopt(M_ARENA_MAX, 1);
+    /* Above the codecs' own temporary buffers, which would otherwise be mapped afresh for each chunk. */
+    mallopt(M_MMAP_THRESHOLD, 4 * MIB);
+    mallopt(M_TRIM_THRESHOLD, 16 * MIB);
+#endif
+}
+
+static void return_free_memory(void) {
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
+}
+
+static void print_logged(const char *message) {
+    fprintf(stderr, "avgfs: %s", message);
+}
+
 static Error *run(void *context) {
     Program *program = context;
     Invocation *invocation = &program->invocation;
@@ -34,6 +56,8 @@ static Error *run(void *context) {
     Error *error = cli_parse(invocation, program->words);
     if (error)
         return error_hint(error, "For the usage: avgfs --help");
+    invocation->request.on_log = print_logged;
+    invocation->request.on_views_dropped = return_free_memory;
     if (invocation->flags[FLAG_HELP])
         return command_help(invocation);
     if (invocation->flags[FLAG_VERSION])
@@ -46,11 +70,12 @@ static Error *run(void *context) {
 int main(int count, char **words) {
     Program program = {.invocation.descriptor_limit = raise_descriptor_limit(), .words = words};
     fill_standard_descriptors();
+    bound_allocator();
     /* If it were ignored, no child's status could be had. */
     signal(SIGCHLD, SIG_DFL);
     AUTO(error) Error *error = count ? arena_guard(run, &program) : error_usage("no arguments");
     if (error)
         fprintf(stderr, "avgfs: %s\n", error_message(error));
     arena_free(program.invocation.arena);
-    return error ? (int)error_kind(error) : program.invocation.status;
+    return error ? exit_status(error) : program.invocation.status;
 }

@@ -1,6 +1,7 @@
 #include "front/fuse/daemon.h"
 #include "front/fuse/filesystem.h"
 #include "front/fuse/mount_table.h"
+#include "front/fuse/status.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -141,7 +142,7 @@ static Error *serve_mounted(Daemon *daemon, void (*on_ready)(void *), void *cont
     if (number) {
         fprintf(stderr, "avgfs: cannot serve the mount: %s\n", strerror(number));
         error_free(arena_guard(detach, daemon));
-        _exit(ERROR_MOUNT);
+        _exit(STATUS_CANNOT_MOUNT);
     }
     atomic_store(&daemon->is_finished, true);
     pthread_kill(watcher, SIGINT);
@@ -178,30 +179,30 @@ static void report_ready(void *context) {
     *report = -1;
 }
 
-/* The report is one byte, 0 or the kind of an error, and then that error's message. */
+/* The report is one byte, 0 or the cause of an error, and then that error's message. */
 static _Noreturn void run_in_background(Daemon *daemon, pid_t parent, int report) {
     setsid();
     if (daemon->settings->temporary && (prctl(PR_SET_PDEATHSIG, SIGHUP) || getppid() != parent))
-        _exit(ERROR_MOUNT);
+        _exit(STATUS_CANNOT_MOUNT);
     Error *error = chdir("/") ? error_system("cannot enter /") : serve(daemon, report_ready, &report);
-    int status = error ? (int)error_kind(error) : 0;
+    int status = error ? exit_status(error) : 0;
     if (error)
-        dprintf(report, "%c%s", status, error_message(error));
+        dprintf(report, "%c%s", error_cause(error), error_message(error));
     error_free(error);
     session_close(daemon->session);
     exit(status);
 }
 
 static Error *read_report(FILE *report, const char *point) {
-    int kind = fgetc(report);
-    if (kind == 0)
+    int cause = fgetc(report);
+    if (cause == 0)
         return NULL;
     Error *error = NULL;
     for (char line[2 * PATH_MAX]; fgets(line, sizeof line, report);) {
         line[strcspn(line, "\n")] = '\0';
         error = error ? error_hint(error, "%s", line) : error_new("%s", line);
     }
-    return error ? error_with_kind(error, (ErrorKind)kind)
+    return error ? error_with_cause(error, (ErrorCause)cause)
                  : mount_refusal(error_new("the daemon ended before the mount answered"), point);
 }
 

@@ -136,6 +136,6 @@ Strings mount_holders(Arena *arena, const Mount *mount) {
 
 Error *mount_refusal(Error *error, const char *point) {
     error = error_context(error, "cannot mount on %s", point);
-    return error_with_kind(error_hint(error, "To write the average out, with no mount: avgfs export SOURCE... DEST"),
-                           ERROR_MOUNT);
+    return error_with_cause(error_hint(error, "To write the average out, with no mount: avgfs export SOURCE... DEST"),
+                            CAUSE_CANNOT_MOUNT);
 }

@@ -35,7 +35,7 @@ static bool recognise(Scan *scan, const Bytes *bytes, const uint8_t *head) {
     Store *store;
     AUTO(error) Error *error = tar_read_store(scratch, bytes, scan->reading, &store);
     /* If the system failed, unpacking will say so. */
-    return error ? error_number(error) != 0 : store_has_file(store, CONFIG_FILE);
+    return error ? error_is_from_system(error) : store_has_file(store, CONFIG_FILE);
 }
 
 static Error *refuse_gzip(Arena *arena, const char *path) {

@@ -43,7 +43,7 @@ bool torch_recognise(Scan *scan, const Bytes *bytes, const uint8_t *head) {
     ZipArchive archive;
     AUTO(error) Error *error = zip_read_directory(scratch, bytes, scan->reading, &archive);
     /* If the system failed, opening the file will say so. */
-    return error ? error_number(error) != 0 : find_record(&archive, "data.pkl") != NULL;
+    return error ? error_is_from_system(error) : find_record(&archive, "data.pkl") != NULL;
 }
 
 typedef struct {

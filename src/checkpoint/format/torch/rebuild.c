@@ -154,6 +154,10 @@ static bool has_dtype_argument(Call call) {
     return calls(call, "torch._utils\n_rebuild_tensor_v3");
 }
 
+bool torch_is_quantised(const Pickle *node) {
+    return calls(unwrap(node), "torch._utils\n_rebuild_qtensor");
+}
+
 const char *torch_opaque_kind(const Pickle *node) {
     Call call = unwrap(node);
     if (pickle_is(node, PICKLE_TENSOR))
@@ -162,7 +166,7 @@ const char *torch_opaque_kind(const Pickle *node) {
         return has_dtype_argument(call) && !torch_dtype_of(pickle_at(call.arguments, ARG_DTYPE)) ? "raw-bits" : NULL;
     if (calls(call, "torch._utils\n_rebuild_sparse"))
         return "sparse";
-    if (calls(call, "torch._utils\n_rebuild_qtensor"))
+    if (torch_is_quantised(node))
         return "quantised";
     if (calls(call, "torch._utils\n_rebuild_meta"))
         return "meta";

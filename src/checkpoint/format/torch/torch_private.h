@@ -42,6 +42,7 @@ MUST_USE Error *torch_storage_tensor(Arena *arena, const TorchFile *file, const 
 bool torch_is_tensor(const Pickle *node);
 /* What a tensor is if it can only be kept, else NULL. */
 const char *torch_opaque_kind(const Pickle *node);
+bool torch_is_quantised(const Pickle *node);
 bool torch_is_module(const Pickle *node);
 /* An optimiser or its state dict, whatever key it was saved under. */
 bool torch_is_optimiser(const Pickle *node);

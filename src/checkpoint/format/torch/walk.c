@@ -221,6 +221,7 @@ static Error *add_entries(Walk *walk, Catalog *catalog, Model *model, WeightFile
                        .top = walk->found.items[i].top,
                        .is_train_state = walk->found.items[i].is_train_state,
                        .opaque = torch_opaque_kind(place->node),
+                       .is_quantised = torch_is_quantised(place->node),
                        .file = weights,
                        .origin = (void *)place};
         if (map_put(walk->scratch, &names, entry.name, place))

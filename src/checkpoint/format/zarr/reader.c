@@ -69,7 +69,7 @@ static bool is_megatron(Store *store, const char *folder) {
     return file_says(store, folder, MCORE_MARKER, MCORE_BACKEND_KEY, "zarr");
 }
 
-bool zarr_is_array(Store *store, const char *folder) {
+static bool zarr_is_array(Store *store, const char *folder) {
     return has_file(store, folder, ".zarray") || file_says(store, folder, "zarr.json", "node_type", "array");
 }
 
@@ -302,6 +302,7 @@ static Error *zarr3_read_folder(Scan *scan, const char *folder, Listing *listing
 const Format zarr2_format = {
     .name = "zarr2",
     .is_folder = zarr2_is_folder,
+    .holds_chunks = zarr_is_array, /* of either version */
     .read_folder = zarr2_read_folder,
     .write_folder = zarr2_write_folder,
 };

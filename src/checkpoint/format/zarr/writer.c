@@ -166,7 +166,7 @@ static Error *write_store(int version, const WriteJob *job, Tree *tree, const ch
     Writer writer = {.job = job, .arena = job->arena, .tree = tree, .folder = folder, .version = version};
     if (job->model && (job->model->format == &zarr2_format || job->model->format == &zarr3_format)) {
         writer.template = job->model->detail;
-        writer.keeps_hierarchy = job->is_native || !job->options->bare;
+        writer.keeps_hierarchy = job->is_native || !job->bare;
     }
     for (size_t i = 0; i < job->output_count; i++)
         if (job->outputs[i]->mix)

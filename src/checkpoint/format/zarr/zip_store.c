@@ -14,7 +14,7 @@ static bool zarr_zip_recognise(Scan *scan, const Bytes *bytes, const uint8_t *he
             return true;
     }
     /* If the system failed, unpacking will say so. */
-    return error && error_number(error);
+    return error && error_is_from_system(error);
 }
 
 static Error *zarr_zip_unpack(Scan *scan, const Bytes *bytes, Store **store) {

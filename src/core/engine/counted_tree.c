@@ -1,0 +1,16 @@
+#include "core/engine/engine_private.h"
+
+CountedTree counted_tree(Engine *engine, Arena *arena) {
+    return (CountedTree){
+        .references = 1, .arena = arena, .engine = engine, .cache_owner = cache_new_owner(engine->cache)};
+}
+
+CountedTree *counted_tree_retain(CountedTree *files) {
+    atomic_fetch_add(&files->references, 1);
+    return files;
+}
+
+void counted_tree_release(CountedTree *files) {
+    if (files && atomic_fetch_sub(&files->references, 1) == 1)
+        arena_free(files->arena);
+}
