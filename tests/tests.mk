@@ -2,7 +2,7 @@ TEST_ENV ?= build/test-env
 PYTHON = $(TEST_ENV)/bin/python
 PYTEST = AVGFS=$(abspath $(BUILD)/avgfs) $(PYTHON) -m pytest
 
-.PHONY: deps test-deps test-env demo unit loaders test lint sanitize
+.PHONY: deps test-deps test-env demo unit loaders test layers lint sanitize
 
 # Goals run in order when one of them installs the compiler and pkg-config that the next one needs.
 ifneq ($(filter deps test-deps,$(MAKECMDGOALS)),)
@@ -38,7 +38,10 @@ loaders: $(BUILD)/avgfs test-env
 
 test: unit loaders
 
-lint: test-env
+layers: $(SOURCES:%.c=$(BUILD)/%.o)
+	@tests/layers src $(BUILD)/src
+
+lint: layers test-env
 	@tests/lint $(PYTHON) $(AVGFS_CFLAGS)
 
 # With clang both sanitizers write to the log that the tests watch; gcc's UBSan writes to the daemon's closed stderr.
