@@ -7,7 +7,7 @@ SCRIPTS := $(notdir $(filter-out %.service,$(wildcard mount-scripts/avgfs-*)))
 MANUALS := $(wildcard man/*.[1-8])
 # Scripts without a page of their own share one.
 DROP_INS := $(filter-out $(MANUALS:man/%.1=%),$(SCRIPTS))
-DOCUMENTS := $(wildcard README.md docs/*.md docs/example/*.py)
+DOCUMENTS := $(wildcard README.md CHANGELOG.md docs/*.md docs/example/*.py)
 # Once installed, those are for man to find.
 UNLINK_MANUALS := s,\[([^]]*)\]\((\.\./)?man/[^)]*\),\1,g
 UNIT := avgfs-follow@.service
