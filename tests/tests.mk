@@ -33,8 +33,9 @@ unit: $(UNIT_PROGRAMS)
 	@status=0; for program in $^; do $$program || status=1; done; exit $$status
 
 # For example: make loaders PYTEST_ARGS='-k recipe', or PYTEST_ARGS='-m opt_in'.
+# A file stays on one worker, so that its fixtures are made once. PYTEST_ARGS=-n0 runs in one process.
 loaders: $(BUILD)/avgfs test-env
-	$(PYTEST) tests $(PYTEST_ARGS)
+	$(PYTEST) tests --numprocesses=auto --maxprocesses=8 --dist=loadfile $(PYTEST_ARGS)
 
 test: unit loaders
 
