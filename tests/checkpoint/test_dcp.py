@@ -9,7 +9,6 @@ import subprocess
 import sys
 import zipfile
 from io import BytesIO
-from pathlib import Path
 
 import pytest
 import torch
@@ -21,7 +20,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor, init_dev
 
 from compare import assert_same, list_tree, read_tree
 from dcp_checkpoints import edited_metadata, load, read_metadata, run_job, save
-from driver import run
+from driver import SUPPORT, run
 from oracle import average, average_states
 
 DATA = "__0_0.distcp"
@@ -316,7 +315,7 @@ def test_megatron_core_loads_the_view(tmp_path, mount):
     """Needs megatron-core on PYTHONPATH."""
 
     def megatron(*arguments):
-        script = Path(__file__).with_name("dcp_megatron.py")
+        script = SUPPORT / "dcp_megatron.py"
         subprocess.run([sys.executable, script, *map(os.fspath, arguments)], check=True)
 
     weights = [torch.randn(2, 6, 4, generator=torch.Generator().manual_seed(step)).bfloat16() for step in range(3)]

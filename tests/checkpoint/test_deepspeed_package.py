@@ -4,7 +4,6 @@ import contextlib
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from safetensors.torch import load_file
 
 import oracle
 from compare import assert_same
+from driver import SUPPORT
 from parallel_runs import bloom_state, load_megatron, random_model
 
 pytestmark = [pytest.mark.opt_in, pytest.mark.timeout(900)]
@@ -31,7 +31,7 @@ def saves(tmp_path_factory):
     with contextlib.ExitStack() as running:
         workers = []
         for rank in "01":
-            command = [sys.executable, Path(__file__).with_name("deepspeed_worker.py"), folder, rank]
+            command = [sys.executable, SUPPORT / "deepspeed_worker.py", folder, rank]
             workers.append(subprocess.Popen(command, env=environment | {"RANK": rank, "LOCAL_RANK": rank}))
             running.callback(workers[-1].kill)
         assert [worker.wait(600) for worker in workers] == [0, 0]

@@ -2,12 +2,10 @@
 
 import io
 import os
-import shutil
 import struct
 import subprocess
 import sys
 import tarfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,45 +13,15 @@ import torch
 import driver
 from checkpoints import load, random_states
 from compare import assert_same, list_tree, read_tree
+from nemo_archives import CONFIG, SIDE_FILES, WEIGHTS, read_nemo, write_nemo, write_unpacked
 from oracle import average_states
 from torch_files import load_safely, record_offsets, save_all, save_sparse
 
-WEIGHTS = "model_weights.ckpt"
-CONFIG = {"model_config.yaml": b"target: toy.Model\n"}
-SIDE_FILES = CONFIG | {f"{'0' * 32}_tokenizer.model": b"\x00pieces", f"{'1' * 32}_{'long' * 30}é.txt": b"words"}
 STATES = random_states(3)
-
-
-def write_unpacked(folder, weights, side_files=SIDE_FILES):
-    for name, content in (side_files | weights).items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        if name in weights:
-            torch.save(content, folder / name)
-        else:
-            (folder / name).write_bytes(content)
-    return folder
-
-
-def write_nemo(path, weights, mode="w", side_files=SIDE_FILES, **options):
-    folder = write_unpacked(path.with_suffix(".contents"), weights, side_files)
-    with tarfile.open(path, mode, **options) as archive:
-        archive.add(folder, arcname=".")
-    shutil.rmtree(folder)
-    return path
 
 
 def write_nemos(folder, **options):
     return [write_nemo(folder / f"step-{n}.nemo", {WEIGHTS: state}, **options) for n, state in enumerate(STATES)]
-
-
-def read_nemo(path):
-    with tarfile.open(path, "r:") as archive:
-        files = {member.name: archive.extractfile(member).read() for member in archive if member.isfile()}
-    assert all(name.startswith("./") for name in files)
-    return {
-        name[2:]: torch.load(io.BytesIO(data), weights_only=True) if name.endswith(WEIGHTS) else data
-        for name, data in files.items()
-    }
 
 
 @pytest.mark.parametrize("dialect", [tarfile.PAX_FORMAT, tarfile.GNU_FORMAT], ids=["pax", "gnu"])
@@ -181,7 +149,7 @@ def test_nemo_restores_the_average(mount, tmp_path):
 
     def run_nemo(*arguments):
         command = [python, "-c", "import nemo_model; nemo_model.main()", *arguments]
-        subprocess.run(command, env={**os.environ, "PYTHONPATH": Path(__file__).parent}, cwd=tmp_path, check=True)
+        subprocess.run(command, env={**os.environ, "PYTHONPATH": driver.SUPPORT}, cwd=tmp_path, check=True)
 
     run_nemo("save")
     archives, lightning_files = sorted(tmp_path.glob("*.nemo")), sorted(tmp_path.glob("*.ckpt"))

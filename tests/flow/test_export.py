@@ -123,7 +123,7 @@ def test_force_replaces_an_earlier_export(folders, out, name):
     assert read_tree(out) == before
     run("export", "--force", "--last", 2, *folders, out / name)
     assert names(out) == [name, f"{name}.recipe.json"]
-    assert_same(load(out / name if name == "avg" else out), average_states(STATES[1:]))
+    assert_same((load if name == "avg" else torch.load)(out / name), average_states(STATES[1:]))
     assert len(json.loads((out / f"{name}.recipe.json").read_text())["sources"]) == 2
 
 
@@ -167,7 +167,7 @@ def test_force_knows_an_export_by_its_times_or_its_bytes(folders, out, name, los
         for path in out.rglob("*"):
             os.utime(path)
     run("export", "--force", *folders[1:], out / name)
-    assert_same(load(out / name if name == "avg" else out), average_states(STATES[1:]))
+    assert_same((load if name == "avg" else torch.load)(out / name), average_states(STATES[1:]))
 
 
 def test_force_never_replaces_a_source(folders, tmp_path, out):

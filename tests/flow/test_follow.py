@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from checkpoints import load, random_states, write_file, write_folder, write_json, write_run
 from compare import assert_same
 from driver import wait_until
+from hf_models import TOKENS, from_pretrained, tiny_model
 from oracle import average_states
-from test_transformers import TOKENS, from_pretrained, tiny_model
 
 STATES = random_states(6)
 

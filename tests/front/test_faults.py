@@ -199,7 +199,7 @@ class Allocations:
 @pytest.fixture(scope="module")
 def failing_library(tmp_path_factory):
     library = tmp_path_factory.mktemp("preload") / "fail_allocations.so"
-    source = Path(__file__).with_name("fail_allocations.c")
+    source = driver.SUPPORT / "fail_allocations.c"
     subprocess.run(["cc", "-shared", "-fPIC", "-fno-builtin", "-o", library, source], check=True)
     return library
 

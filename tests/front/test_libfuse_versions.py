@@ -46,12 +46,12 @@ def test_builds_and_mounts(libfuse, compiler, builds):
     paths = {"PKG_CONFIG_PATH": str(folder), "PATH": f"{folder}:{os.environ['PATH']}", "AVGFS": str(build / "avgfs")}
     options = {"env": {**os.environ, **paths}, "check": True}
     make = ["make", "-sj2", "-C", REPOSITORY, f"BUILD={build}", f"CC={compiler}"]
-    # Only src/fuse sees libfuse, so the rest is built once for each compiler.
+    # Only src/front/fuse sees libfuse, so the rest is built once for each compiler.
     subprocess.run([*make, "CFLAGS=-O0"], **options)
-    shutil.rmtree(build / "src/fuse")
+    shutil.rmtree(build / "src/front/fuse")
     subprocess.run([*make, "WERROR=1"], **options)
     assert (
         f"version {version}."
         in subprocess.run([build / "avgfs", "-V"], stdout=subprocess.PIPE, text=True, **options).stdout
     )
-    subprocess.run([sys.executable, "-m", "pytest", "-q", *MOUNT_TESTS], cwd=REPOSITORY / "tests/loaders", **options)
+    subprocess.run([sys.executable, "-m", "pytest", "-q", *MOUNT_TESTS], cwd=REPOSITORY / "tests/front", **options)

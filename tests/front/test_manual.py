@@ -15,10 +15,10 @@ import transformers
 from checkpoints import load, write_json
 from compare import assert_same, linked_paths
 from driver import AVGFS, REPOSITORY, detach, is_mounted, run
+from hf_models import save_all, tiny_model
+from lightning_runs import Regressor, fit
+from nemo_archives import WEIGHTS, read_nemo, write_nemo
 from oracle import average_states
-from test_nemo import WEIGHTS, read_nemo, write_nemo
-from test_torch_frameworks import Regressor, fit
-from test_transformers import save_all, tiny_model
 
 COMMANDS = ["mount", "exec", "export", "plan", "unmount"]
 

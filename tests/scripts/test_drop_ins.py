@@ -14,10 +14,10 @@ import driver
 import zarr_stores
 from checkpoints import random_states
 from compare import assert_same, list_tree
+from nemo_archives import SIDE_FILES, WEIGHTS, read_nemo, write_nemo
 from oracle import BFLOAT16, average, average_states
 from parallel_runs import bloom_state, load_megatron, random_model, reassemble, save_pipeline
 from scripts import mounts_below, run_script
-from test_nemo import SIDE_FILES, WEIGHTS, read_nemo, write_nemo
 
 STATES = random_states(4)
 pytestmark = pytest.mark.unsanitized

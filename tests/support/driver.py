@@ -8,7 +8,8 @@ import sys
 import time
 from pathlib import Path
 
-REPOSITORY = Path(__file__).resolve().parents[2]
+SUPPORT = Path(__file__).resolve().parent
+REPOSITORY = SUPPORT.parents[1]
 AVGFS = Path(os.environ.get("AVGFS", REPOSITORY / "build/avgfs")).absolute()
 SANITIZED = bool(os.environ.get("AVGFS_SANITIZED"))
 
@@ -55,7 +56,7 @@ def has_exited(pid):
 
 def run_zarr2(code, *args):
     """Runs Python code in a process where `import zarr` gives zarr-python 2, and returns its output."""
-    environment = {**os.environ, "PYTHONPATH": f"{sys.prefix}/zarr2:{Path(__file__).parent}"}
+    environment = {**os.environ, "PYTHONPATH": f"{sys.prefix}/zarr2:{SUPPORT}"}
     command = [sys.executable, "-c", code, *map(str, args)]
     return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
 
