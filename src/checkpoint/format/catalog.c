@@ -32,12 +32,3 @@ const SideFile *catalog_side_file(const Catalog *catalog, const char *path) {
     }
     return NULL;
 }
-
-bool key_is_train_state(const char *key) {
-    return key &&
-           string_matches(key, "optim optim_* optim[A-Z]* opt[A-Z] *_optim "
-                               " optimizer* optimiser* *_optimizer *_optimizer_state opt opt_state* "
-                               "opt_param_scheduler scheduler* lr_scheduler* *_scheduler *_scheduler_state* "
-                               "scaler scaler_state* *_scaler *rng_state* rng rng_* random_state* rerun_state_machine "
-                               "MixedPrecision* native_amp_scaling_state");
-}

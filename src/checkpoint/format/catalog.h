@@ -2,6 +2,7 @@
  * on any option, and is immutable once read, so all views share it. */
 #pragma once
 
+#include "checkpoint/naming/steps.h"
 #include "core/io/store.h"
 #include "core/tensor/tensor.h"
 
@@ -25,7 +26,7 @@ typedef struct {
     /* Copies on further tensor-parallel ranks, averaged with it. */
     const Tensor *const *replicas;
     size_t replica_count;
-    bool is_train_state; /* beyond what key_is_train_state(top) says */
+    bool is_train_state; /* beyond what its top key says */
     DType shown_dtype;   /* where it differs from the tensor's; the dtype option overrides it */
     WeightFile *file;    /* NULL in a folder format */
     void *origin;        /* the format's */
@@ -56,8 +57,6 @@ typedef struct {
     const char *path, *reason;
 } HiddenFile;
 
-#define NO_STEP (-1)
-
 typedef struct Catalog {
     Arena *arena;
     const char *path;      /* absolute */
@@ -83,6 +82,3 @@ Model *catalog_add_model(Catalog *catalog, const Format *format, const char *fol
 MUST_USE Error *catalog_add_entry(Catalog *catalog, Model *model, Entry entry);
 void catalog_hide(Catalog *catalog, const char *path, const char *reason);
 const SideFile *catalog_side_file(const Catalog *catalog, const char *path);
-
-/* Whether a top-level key holds optimiser, scheduler or RNG state. */
-bool key_is_train_state(const char *key);

@@ -47,7 +47,7 @@ typedef struct {
     const WeightFile *template_file; /* where the model has this format, else NULL. For a flat job it is the first */
     Output *const *outputs;
     size_t output_count;
-    bool hide_train_state; /* so leave out what else lies under keys for which key_is_train_state holds */
+    bool hide_train_state; /* so leave out what else lies under keys of the kind KEY_TRAIN_STATE */
     Strings *warnings;     /* grows in arena */
 } WriteJob;
 
@@ -62,7 +62,6 @@ struct Format {
 
     /* Files and archives are recognised by content. head is the first PROBE_BYTES, padded with zeros. */
     bool (*recognise)(Scan *scan, const Bytes *bytes, const uint8_t *head);
-    const char *extension; /* ".safetensors" */
 
     /* A file format. Sharding and index files are handled for it. */
     const char *folder_file; /* its name in a model folder: "model.safetensors" */

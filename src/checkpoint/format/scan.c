@@ -48,7 +48,8 @@ Error *scan_weight_file(Scan *scan, const char *path, Model **model) {
 
 static Error *read_model(Scan *scan, const char *path) {
     Model *model;
-    return name_is_index(path_base(path)) ? shards_read(scan, path, &model) : scan_weight_file(scan, path, &model);
+    return name_is(path_base(path), NAME_INDEX) ? shards_read(scan, path, &model)
+                                                : scan_weight_file(scan, path, &model);
 }
 
 /* *bytes is NULL for a dangling link, a pipe and the like, which are hidden. */
@@ -94,7 +95,7 @@ Error *scan_side_files(Scan *scan, const char *path, bool is_folder, bool is_tra
 static Error *sort_file(Walk *walk, const char *path) {
     Scan *scan = &walk->scan;
     const char *name = path_base(path);
-    if (name_is_index(name) || (name_checkpoint_extension(name) && !string_ends(name, ".bin"))) {
+    if (name_is(name, NAME_INDEX) || (name_checkpoint_extension(name) && !string_ends(name, ".bin"))) {
         VEC_PUSH(scan->arena, &walk->unusual, path);
         return NULL;
     }
@@ -106,7 +107,7 @@ static Error *sort_file(Walk *walk, const char *path) {
     TRY(format_of_file(scan, bytes, &format));
     if (format && format->read_file)
         VEC_PUSH(scan->arena, &walk->unusual, path);
-    else if (name_is_foreign_weights(name))
+    else if (name_is(name, NAME_FOREIGN_WEIGHTS))
         catalog_hide(scan->catalog, path, UNAVERAGED);
     else
         VEC_PUSH(scan->arena, &scan->catalog->side_files, (SideFile){.path = path, .bytes = bytes});
@@ -114,7 +115,7 @@ static Error *sort_file(Walk *walk, const char *path) {
 }
 
 static const char *reason_to_hide(Scan *scan, const Listing *listing, const StoreItem *item, const char *path) {
-    if (string_matches(item->name, ".git .cache .avgfs"))
+    if (name_is(item->name, NAME_TOOL_FOLDER))
         return "not part of the model";
     if (listing_find(listing, arena_format(scan->arena, "%s.recipe.json", item->name)) ||
         string_ends(item->name, ".recipe.json") ||
@@ -122,8 +123,8 @@ static const char *reason_to_hide(Scan *scan, const Listing *listing, const Stor
         return "another average";
     if (item->is_folder && name_step(item->name) != NO_STEP)
         return "a nested checkpoint";
-    bool is_foreign = name_is_foreign_weights(item->name) && !string_ends(item->name, ".bin");
-    return is_foreign || (item->is_folder && string_matches(item->name, "onnx openvino coreml")) ? UNAVERAGED : NULL;
+    bool is_foreign = name_is(item->name, NAME_FOREIGN_WEIGHTS) && !string_ends(item->name, ".bin");
+    return is_foreign || (item->is_folder && name_is(item->name, NAME_FOREIGN_FOLDER)) ? UNAVERAGED : NULL;
 }
 
 static Error *read_weights(Scan *scan, const char *folder, Listing *listing) {
@@ -141,8 +142,7 @@ static Error *read_weights(Scan *scan, const char *folder, Listing *listing) {
         }
     }
     FOR_EACH (item, *listing) {
-        bool is_shard = string_matches(item->name, "*model[-_]0*-of-0*.safetensors *model[-_]0*-of-0*.bin");
-        if (is_shard && !names.count)
+        if (name_is(item->name, NAME_SHARD) && !names.count)
             return error_new("%s: is a shard, but its index file is missing",
                              store_name(scan->store, scan->arena, path_join(scan->arena, folder, item->name)));
     }
@@ -167,11 +167,11 @@ static Error *walk_folder(Walk *walk, const char *folder) {
         const char *reason = reason_to_hide(scan, &listing, item, path);
         if (reason)
             catalog_hide(scan->catalog, path, reason);
-        else if (name_is_train_state(item->name))
+        else if (name_is(item->name, NAME_TRAIN_STATE))
             TRY(scan_side_files(scan, path, item->is_folder, true, NULL));
         else
             TRY(item->is_folder ? walk_folder(walk, path) : sort_file(walk, path));
-        if (string_matches(item->name, "trainer_state.json training_args.bin rng_state*.pth"))
+        if (name_is(item->name, NAME_TRAINER_MARK))
             scan->catalog->hides_train_state = true;
     }
     return NULL;
@@ -188,7 +188,7 @@ static const char *model_stem(Arena *arena, const char *path) {
 }
 
 static int preference(const char *path) {
-    if (name_is_index(path_base(path)))
+    if (name_is(path_base(path), NAME_INDEX))
         return strstr(path, ".safetensors") ? 0 : 1;
     return (string_ends(path, ".safetensors") ? 2 : 4) + string_matches(path, "*.fp16.* *.bf16.* *.fp32.*");
 }
@@ -244,13 +244,13 @@ static Error *walk_file(Walk *walk, const char *name) {
     }
     if (walk->wants_weights)
         return scan_into_model(scan, name, bytes, catalog_add_model(scan->catalog, NULL, ""));
-    if (format || name_is_foreign_weights(name))
+    if (format || name_is(name, NAME_FOREIGN_WEIGHTS))
         return error_new("%s: holds weights, so it cannot be an asset", bytes->name);
     return scan_side_files(scan, name, false, false, NULL);
 }
 
 static Error *read_trainer_step(Scan *scan) {
-    const SideFile *state = catalog_side_file(scan->catalog, "trainer_state.json");
+    const SideFile *state = catalog_side_file(scan->catalog, TRAINER_STATE_FILE);
     if (!state)
         return NULL;
     AUTO(arena) Arena *scratch = arena_new();

@@ -1,13 +1,68 @@
 #include "checkpoint/naming/files.h"
-#include "checkpoint/format/catalog.h"
 #include "core/base/text.h"
 
 #include <ctype.h>
-#include <stdlib.h>
 #include <string.h>
 
-#define DIGITS "0123456789"
-enum { LONGEST_STEP = 18 };
+static const struct {
+    NameKind kind;
+    const char *patterns;
+} names[] = {
+    /* The Hugging Face Trainer and accelerate */
+    {NAME_TRAIN_STATE, "optimizer optimizer.* optimizer_[0-9]* scheduler.pt scheduler.bin scheduler_[0-9]*.bin"},
+    {NAME_TRAIN_STATE, "scaler.pt rng_state*.pth random_states_*.pkl sampler*.bin"},
+    {NAME_TRAIN_STATE, TRAINER_STATE_FILE " " TRAINER_ARGUMENTS_FILE},
+    {NAME_TRAINER_MARK, TRAINER_STATE_FILE " " TRAINER_ARGUMENTS_FILE " rng_state*.pth"},
+    {NAME_TRAINER_CHECKPOINT, "checkpoint-*"},
+    /* DeepSpeed */
+    {NAME_TRAIN_STATE, "*_optim_states.pt zero_to_fp32.py " DEEPSPEED_TRACKER_FILE},
+    {NAME_TRACKER, DEEPSPEED_TRACKER_FILE},
+    {NAME_ZERO_STATE, "global_step*"},
+    /* Megatron */
+    {NAME_TRAIN_STATE, "optim.pt distrib_optim*"},
+    {NAME_TRACKER, MEGATRON_TRACKER_FILE},
+    /* NeMo */
+    {NAME_MODEL_MARK, "model_config.yaml"},
+    {NAME_UNFINISHED, "*-unfinished"},
+    {NAME_EMA_SIBLING, "*-EMA"},
+    /* diffusers, sentence-transformers */
+    {NAME_MODEL_MARK, "model_index.json modules.json"},
+    /* Meta's Llama */
+    {NAME_ONE_MODEL_MARK, "params.json"},
+    /* transformers */
+    {NAME_ONE_MODEL_MARK, "*.index.json *-of-0*"},
+    {NAME_INDEX, "*.safetensors.index.json *.safetensors.index.*.json *.bin.index.json *.bin.index.*.json"},
+    {NAME_SHARD, "*model[-_]0*-of-0*.safetensors *model[-_]0*-of-0*.bin"},
+    {NAME_TOKENIZER, "tokenizer* vocab.* merges.txt added_tokens.json special_tokens_map.json"},
+    {NAME_TOKENIZER, "spiece.model sentencepiece*.model spm.model *.spm *.tiktoken"},
+    {NAME_VOCABULARY, "tokenizer.json vocab.json vocab.txt added_tokens.json merges.txt *.model *.spm *.tiktoken"},
+    /* Other runtimes */
+    {NAME_FOREIGN_WEIGHTS, "*.onnx *.onnx_data *.onnx.data *.ort *.gguf *.ggml ggml*.bin *.engine *.pte *.ot"},
+    {NAME_FOREIGN_WEIGHTS, "*.h5 *.h5.index.json *.tflite *.keras *.pb *.ckpt.data-* *.msgpack *.msgpack.index.json"},
+    {NAME_FOREIGN_WEIGHTS, "*.mlmodel *.mlpackage *.mlmodelc *.pdparams *.distcp *model*.bin model*.npz weights*.npz"},
+    {NAME_FOREIGN_FOLDER, "onnx openvino coreml"},
+    /* Anyone */
+    {NAME_TRAIN_STATE, "*-optimizer.pt"},
+    {NAME_TOOL_FOLDER, ".git .cache .avgfs"},
+    {NAME_UNFINISHED, "tmp[-_]* *.tmp *.tmp.* *.part *.partial"},
+    {NAME_AVERAGE, "*-averaged *_averaged averaged *.recipe.json"},
+    {NAME_WHOLE_STORE, "*.zarr last latest best final *averaged"},
+};
+
+static const char *const alias_words[] = {"last", "latest", "best", "final"};
+
+/* A format's first row is its usual extension. */
+static const Extension extensions[] = {
+    {".safetensors", "safetensors", false},
+    {".pt", "torch", false},
+    {".pth", "torch", false},
+    {".pth.tar", "torch", false},
+    {".ckpt", "torch", false},
+    {".bin", "torch", false},
+    {".nemo", "nemo", false},
+    {".zarr.zip", "zarr-zip", false},
+    {".zarr", "zarr2 zarr3", true},
+};
 
 /* Each row is one model, in the order in which loaders look. */
 static const char *const model_files[] = {
@@ -20,7 +75,23 @@ static const char *const model_files[] = {
     "model_weights.ckpt model_weights.safetensors",
 };
 
-static const char *find_word_start(const char *name, const char *from, const char *word) {
+bool name_is(const char *name, NameKind kind) {
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        if (names[i].kind == kind && string_matches(name, names[i].patterns))
+            return true;
+    }
+    return false;
+}
+
+const StoreItem *listing_find_kind(const Listing *listing, NameKind kind) {
+    FOR_EACH (item, *listing) {
+        if (name_is(item->name, kind))
+            return item;
+    }
+    return NULL;
+}
+
+const char *name_after_word(const char *name, const char *from, const char *word) {
     for (const char *at = from; (at = strcasestr(at, word)); at++) {
         if (at == name || !isalpha((unsigned char)at[-1]))
             return at + strlen(word);
@@ -29,90 +100,45 @@ static const char *find_word_start(const char *name, const char *from, const cha
 }
 
 bool name_has_word(const char *name, const char *word) {
-    for (const char *end = name; (end = find_word_start(name, end, word));) {
+    for (const char *end = name; (end = name_after_word(name, end, word));) {
         if (!isalpha((unsigned char)*end))
             return true;
     }
     return false;
 }
 
-static int64_t whole_number_at(const char *at) {
-    size_t length = strspn(at, DIGITS);
-    bool is_fraction = at[length] == '.' && isdigit((unsigned char)at[length + 1]);
-    return length && length <= LONGEST_STEP && !is_fraction ? strtoll(at, NULL, 10) : NO_STEP;
-}
-
-static int64_t number_after(const char *name, const char *word) {
-    for (const char *at = name; (at = find_word_start(name, at, word));) {
-        const char *digits = at + (*at && strchr("-_=", *at));
-        /* fairseq: checkpoint_EPOCH_STEP.pt */
-        const char *next = digits + strspn(digits, DIGITS);
-        if (string_starts(name, "checkpoint_") && string_matches(next, "_[0-9]*.pt") &&
-            next[1 + strspn(next + 1, DIGITS)] == '.' && whole_number_at(next + 1) != NO_STEP)
-            digits = next + 1;
-        if (whole_number_at(digits) != NO_STEP)
-            return whole_number_at(digits);
+bool name_is_alias(const char *name) {
+    for (size_t i = 0; i < COUNT_OF(alias_words); i++) {
+        if (name_has_word(name, alias_words[i]))
+            return true;
     }
-    return NO_STEP;
+    return false;
 }
 
-int64_t name_step(const char *name) {
-    static const char *const words[] = {"step", "steps", "iter", "iteration", "gs", "checkpoint", "ckpt", "epoch"};
-    int64_t step = NO_STEP;
-    for (size_t i = 0; i < COUNT_OF(words) && step == NO_STEP; i++)
-        step = number_after(name, words[i]);
-    return step;
-}
-
-int64_t name_trailing_number(const char *name) {
-    const char *end = name_checkpoint_extension(name);
-    end = end ? end : name + strlen(name);
-    const char *start = end;
-    while (start > name && isdigit((unsigned char)start[-1]))
-        start--;
-    bool ends_fraction = start - name >= 2 && start[-1] == '.' && isdigit((unsigned char)start[-2]);
-    bool is_version = start - name >= 2 && start[-1] == 'v' && start[-2] == '-';
-    bool is_hash = strspn(name, DIGITS "abcdef") >= 32;
-    return ends_fraction || is_version || is_hash ? NO_STEP : whole_number_at(start);
-}
-
-const char *name_checkpoint_extension(const char *name) {
-    static const char *const extensions[] = {".safetensors", ".pt",   ".pth",      ".pth.tar", ".ckpt",
-                                             ".bin",         ".nemo", ".zarr.zip", ".zarr"};
+const Extension *name_extension(const char *name) {
     for (size_t i = 0; i < COUNT_OF(extensions); i++) {
-        if (string_ends(name, extensions[i]))
-            return name + strlen(name) - strlen(extensions[i]);
+        if (string_ends(name, extensions[i].text))
+            return &extensions[i];
     }
     return NULL;
 }
 
-bool name_is_alias(const char *name) {
-    return name_has_word(name, "last") || name_has_word(name, "best") || name_has_word(name, "latest") ||
-           name_has_word(name, "final");
+const char *name_checkpoint_extension(const char *name) {
+    const Extension *extension = name_extension(name);
+    return extension ? name + strlen(name) - strlen(extension->text) : NULL;
 }
 
-bool name_is_train_state(const char *name) {
-    return string_matches(name, "optimizer optimizer.* optimizer_[0-9]* *-optimizer.pt optim.pt scheduler.pt "
-                                "scheduler.bin scheduler_[0-9]*.bin scaler.pt rng_state*.pth random_states_*.pkl "
-                                "sampler*.bin training_args.bin trainer_state.json *_optim_states.pt distrib_optim.pt "
-                                "latest zero_to_fp32.py");
+char *name_without_extension(Arena *arena, const char *name) {
+    const char *extension = name_checkpoint_extension(name);
+    return arena_substring(arena, name, extension ? (size_t)(extension - name) : strlen(name));
 }
 
-bool name_is_index(const char *name) {
-    return string_matches(name, "*.safetensors.index.json *.safetensors.index.*.json *.bin.index.json "
-                                "*.bin.index.*.json");
-}
-
-bool name_is_foreign_weights(const char *name) {
-    return string_matches(name, "*.onnx *.onnx_data *.onnx.data *.ort *.gguf *.ggml ggml*.bin *.h5 *.h5.index.json "
-                                "*.msgpack *.msgpack.index.json *.ot *.tflite *.keras *.mlmodel *.mlpackage *.mlmodelc "
-                                "*.pdparams *.engine *.pte *.pb *.distcp *.ckpt.data-* *model*.bin model*.npz "
-                                "weights*.npz");
-}
-
-bool name_is_tokenizer(const char *name) {
-    return string_matches(name, "tokenizer* vocab.* merges.txt added_tokens.json special_tokens_map.json spiece.model "
-                                "sentencepiece*.model spm.model *.spm *.tiktoken");
+const char *extension_of_format(const char *format) {
+    for (size_t i = 0; i < COUNT_OF(extensions); i++) {
+        if (string_matches(format, extensions[i].formats))
+            return extensions[i].text;
+    }
+    return "";
 }
 
 Strings names_of_models(Arena *arena, const Listing *listing) {

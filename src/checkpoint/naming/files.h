@@ -1,23 +1,62 @@
-/* What the names of files and folders say about checkpoints. */
+/* What trainers call their files and folders. A new convention is a new row in files.c. */
 #pragma once
 
 #include "core/io/store.h"
 
-/* "checkpoint-500", "step=500", "iter_0000500", else "epoch-5". NO_STEP without one. */
-int64_t name_step(const char *name);
-/* The number that ends a name, before any checkpoint extension. NO_STEP without one. */
-int64_t name_trailing_number(const char *name);
-/* Whether the word stands in the name with no letter beside it, in any case. */
-bool name_has_word(const char *name, const char *word);
-/* The checkpoint extension that ends the name, such as ".pt" or ".pth.tar"; or NULL. */
-const char *name_checkpoint_extension(const char *name);
+#define TRAINER_STATE_FILE "trainer_state.json"
+#define TRAINER_ARGUMENTS_FILE "training_args.bin"
+#define MEGATRON_TRACKER_FILE "latest_checkpointed_iteration.txt"
+#define DEEPSPEED_TRACKER_FILE "latest"
+/* Lightning and NeMo keep a run's checkpoints one folder down. */
+#define CHECKPOINTS_FOLDER "checkpoints"
+
+typedef enum {
+    /* Inside a checkpoint. */
+    NAME_TRAIN_STATE,
+    NAME_TRAINER_MARK,    /* shows that the Hugging Face Trainer wrote the folder */
+    NAME_MODEL_MARK,      /* shows that the folder is a model, wherever its weights lie */
+    NAME_ONE_MODEL_MARK,  /* shows that the folder's numbered files are parts of one model, not steps */
+    NAME_INDEX,           /* of shards */
+    NAME_SHARD,           /* that needs an index */
+    NAME_FOREIGN_WEIGHTS, /* in a form that avgfs does not read */
+    NAME_FOREIGN_FOLDER,
+    NAME_TOKENIZER,
+    NAME_VOCABULARY,
+    NAME_ZERO_STATE,  /* DeepSpeed's folder inside a Trainer checkpoint */
+    NAME_TOOL_FOLDER, /* of git, a download or avgfs */
+    /* Inside a run. */
+    NAME_TRACKER, /* a file that names the newest whole save */
+    NAME_UNFINISHED,
+    NAME_TRAINER_CHECKPOINT,
+    NAME_WHOLE_STORE, /* a checkpoint, rather than one array of it */
+    /* Asked of a name without its checkpoint extension. */
+    NAME_EMA_SIBLING,
+    NAME_AVERAGE,
+} NameKind;
+
+bool name_is(const char *name, NameKind kind);
+/* The first item of that kind, or NULL. */
+const StoreItem *listing_find_kind(const Listing *listing, NameKind kind);
 /* "last.ckpt", "model_best.pt": likely another name for a numbered checkpoint. */
 bool name_is_alias(const char *name);
-bool name_is_train_state(const char *name);
-bool name_is_index(const char *name);
-/* Weights in a form that avgfs does not read. */
-bool name_is_foreign_weights(const char *name);
-bool name_is_tokenizer(const char *name);
+/* Just after the next place, from `from` on, where a word of the name starts with `word`, in any case; or NULL. */
+const char *name_after_word(const char *name, const char *from, const char *word);
+/* Whether the word stands in the name with no letter beside it, in any case. */
+bool name_has_word(const char *name, const char *word);
+
+typedef struct {
+    const char *text;    /* ".pth.tar" */
+    const char *formats; /* what has this extension, by the names that the format option uses, separated by spaces */
+    bool is_folder;
+} Extension;
+
+/* The checkpoint extension that ends the name, or NULL. */
+const Extension *name_extension(const char *name);
+/* The same, as a place in the name. */
+const char *name_checkpoint_extension(const char *name);
+char *name_without_extension(Arena *arena, const char *name);
+/* The usual extension of a format; "" if it has none. */
+const char *extension_of_format(const char *format);
 
 /* The files that stock loaders look for: for each kind of model in a folder, the one that they prefer. */
 Strings names_of_models(Arena *arena, const Listing *listing);

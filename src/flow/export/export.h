@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/io/store.h"
-#include "flow/view/view.h"
+#include "flow/session/session.h"
 
 #include <signal.h>
 
@@ -32,6 +32,10 @@ typedef struct {
     bool was_complete, had_share; /* the destination or this part was there, and was not written again */
 } ExportResult;
 
+/* Before the session opens: sets the destination, and fits the request to what its extension implies. */
+MUST_USE Error *export_prepare(Arena *arena, const char *destination, SessionRequest *request, Export *export);
+/* Before session_start. The view must outlive the export. */
+void export_choose_view(Arena *arena, Session *session, const SessionRequest *request, View *view, Export *export);
 MUST_USE Error *export_run(Arena *arena, const Export *export, ExportResult *result);
 
 /* The files of an export, cut into units of work. Every part derives the same manifest. */

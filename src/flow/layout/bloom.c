@@ -78,7 +78,7 @@ static Error *measure(Bloom *bloom) {
     if (words->rank != 2 || !words->size || dtype_info(words->dtype)->kind != KIND_FLOAT)
         return error_new("\"" WORDS_KEY "\" in %s is not a matrix of floats", layer_file(embedding, 0));
     bloom->sizes = (BloomSizes){words->shape[0], words->shape[1], words->dtype};
-    uint64_t saved = state_count(bloom->conversion->transformer.pipeline->args, "hidden_size");
+    uint64_t saved = pickle_count(bloom->conversion->transformer.pipeline->args, "hidden_size");
     if (saved && saved != bloom->sizes.hidden)
         return error_new("args.hidden_size is %" PRIu64 ", but \"" WORDS_KEY "\" in %s has %" PRIu64 " columns", saved,
                          layer_file(embedding, 0), bloom->sizes.hidden);

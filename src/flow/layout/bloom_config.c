@@ -61,7 +61,7 @@ static Error *settle_size(Config *config, const char *key, const char *alias, ui
 
 static Error *settle_sizes(Config *config, const Transformer *transformer, BloomSizes sizes) {
     uint64_t layers = transformer->blocks.count,
-             heads = state_count(transformer->pipeline->args, "num_attention_heads");
+             heads = pickle_count(transformer->pipeline->args, "num_attention_heads");
     TRY(settle_size(config, "vocab_size", NULL, &sizes.vocabulary));
     TRY(settle_size(config, "hidden_size", "n_embed", &sizes.hidden));
     TRY(settle_size(config, "n_layer", "num_hidden_layers", &layers));

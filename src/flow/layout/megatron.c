@@ -1,4 +1,5 @@
 /* The megatron layout: a file for each target rank and stage, holding the nested dict of Megatron's legacy GPT. */
+#include "checkpoint/format/megatron/megatron.h"
 #include "flow/layout/layout_private.h"
 
 #include <inttypes.h>
@@ -21,7 +22,7 @@ typedef struct {
 } Target;
 
 static Error *check_divides(const Target *target, const char *key) {
-    uint64_t count = state_count(target->conversion->transformer.pipeline->args, key);
+    uint64_t count = pickle_count(target->conversion->transformer.pipeline->args, key);
     if (count % target->tp)
         return error_new("--tp %" PRIu64 " does not divide args.%s, which is %" PRIu64, target->tp, key, count);
     return NULL;
@@ -37,7 +38,7 @@ static Error *check_degrees(const Target *target) {
     /* Merging whole ranks never splits a head. */
     if (transformer->pipeline->rank_count % target->tp == 0)
         return NULL;
-    if (!state_count(args, "num_attention_heads"))
+    if (!pickle_count(args, "num_attention_heads"))
         return error_new("--tp %" PRIu64 " could split a head: args has no num_attention_heads", target->tp);
     TRY(check_divides(target, "num_attention_heads"));
     TRY(check_divides(target, "num_key_value_heads"));
@@ -142,10 +143,8 @@ static const Pickle *nest_model(const Target *target, const RankFile *file) {
 }
 
 static int64_t find_iteration(const Catalog *source) {
-    uint64_t tag = 0;
-    if (source->step != NO_STEP)
-        return source->step;
-    return name_has_numbers(path_base(source->path), "global_step#", &tag) ? (int64_t)tag : 0;
+    int64_t step = source->step != NO_STEP ? source->step : name_step(path_base(source->path));
+    return step != NO_STEP ? step : 0;
 }
 
 static Error *add_files(const Target *target) {
@@ -176,12 +175,13 @@ static Error *add_files(const Target *target) {
 /* Megatron pads the tokenizer's vocabulary to a multiple that depends on the degree, and rejects any other size. */
 static void warn_of_padding(const Target *target) {
     const Pipeline *pipeline = target->conversion->transformer.pipeline;
-    uint64_t words = state_count(pickle_get(torch_root(pipeline->state), "checkpoint_info"), "original_vocab_size");
+    uint64_t words = pickle_count(pickle_get(torch_root(pipeline->state), "checkpoint_info"), "original_vocab_size");
     uint64_t multiple = 0, padded = 0;
-    if (!words || !checked_multiply(state_count(pipeline->args, "make_vocab_size_divisible_by"), target->tp, &multiple))
+    if (!words ||
+        !checked_multiply(pickle_count(pipeline->args, "make_vocab_size_divisible_by"), target->tp, &multiple))
         return;
     if (!multiple || !checked_multiply(divide_up(words, multiple), multiple, &padded) || padded == target->vocabulary ||
-        state_count(pipeline->args, "pad_vocab_size_to") == target->vocabulary)
+        pickle_count(pipeline->args, "pad_vocab_size_to") == target->vocabulary)
         return;
     VEC_PUSH(target->arena, &target->conversion->result->warnings,
              arena_format(target->arena,

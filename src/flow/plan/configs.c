@@ -1,10 +1,10 @@
 /* Comparing the files beside the weights: equal shapes do not make two models the same model. */
 #include "checkpoint/naming/files.h"
+#include "checkpoint/naming/keys.h"
 #include "flow/plan/plan_private.h"
 
 #include <string.h>
 
-#define VOCABULARIES "tokenizer.json vocab.json vocab.txt added_tokens.json merges.txt *.model *.spm *.tiktoken"
 #define HARMLESS_KEYS                                                                                                \
     "_name_or_path transformers_version _diffusers_version peft_version torch_dtype dtype use_cache target_modules " \
     "base_model_name_or_path inference_mode"
@@ -45,8 +45,8 @@ static const cJSON *try_json(Arena *arena, Planner *planner, const SideFile *fil
 ModelConfig read_model_config(Planner *planner, size_t source, const char *folder) {
     AUTO(arena) Arena *scratch = arena_new();
     const SideFile *file = catalog_side_file(planner->catalogs[source], path_join(scratch, folder, "config.json"));
-    const cJSON *config = try_json(scratch, planner, file), *ties = json_get(config, "tie_word_embeddings");
-    ties = ties ? ties : json_get(json_get(config, "text_config"), "tie_word_embeddings");
+    const cJSON *config = try_json(scratch, planner, file), *ties = json_get(config, TIES_SETTING);
+    ties = ties ? ties : json_get(json_get(config, "text_config"), TIES_SETTING);
     /* transformers leaves the key out where it has its default, which is true. */
     return (ModelConfig){.ties_embeddings =
                              ties ? cJSON_IsTrue(ties) : json_get(config, "transformers_version") != NULL,
@@ -158,7 +158,7 @@ static Error *compare_configs(Planner *planner, const SideFile *file) {
 
 bool assets_supply_tokenizer(const Catalog *assets) {
     FOR_EACH (file, assets->side_files) {
-        if (string_matches(path_base(file->path), VOCABULARIES " *_vocab.txt"))
+        if (name_is(path_base(file->path), NAME_VOCABULARY) || string_ends(file->path, "_vocab.txt"))
             return true;
     }
     return false;
@@ -176,7 +176,7 @@ static Error *check_vocabularies(Planner *planner) {
             const char *path = without_nemo_prefix(file->path);
             if (planner_weight(planner, source) == 0 && source != planner->recipe->template)
                 break;
-            if (!string_matches(path_base(path), VOCABULARIES))
+            if (!name_is(path_base(path), NAME_VOCABULARY))
                 continue;
             Seen seen = {source, file};
             const Seen *first = map_get(&first_seen, path);

@@ -1,11 +1,8 @@
 /* Pairing each source's tensors with the template's, by name alone. */
+#include "checkpoint/naming/keys.h"
 #include "flow/plan/plan_private.h"
 
 #include <string.h>
-
-#define HEADS "lm_head.weight *[./]lm_head.weight embed_out.weight proj_out.weight"
-#define EMBEDDINGS \
-    "*embed_tokens.weight *wte.weight *word_embeddings.weight *shared.weight *embed_in.weight *tok_embeddings.weight"
 
 /* Stands in a map for a plain name that two tensors of one source have. */
 static const char collision;
@@ -16,22 +13,10 @@ typedef struct {
     Map first_roots, further_roots; /* the template's */
 } Pairing;
 
-/* The id without the prefixes that DistributedDataParallel and torch.compile add. */
 static const char *plain_id(Arena *arena, const Exposed *exposed) {
-    const char *name = exposed->name;
-    if (!string_starts(name, "module.") && !strstr(name, "_orig_mod."))
-        return exposed->id;
-    Text plain = {.arena = arena};
-    text_append(&plain, exposed->id, strlen(exposed->id) - strlen(name));
-    for (bool is_leading = true; *name;) {
-        size_t length = strcspn(name, ".") + (strchr(name, '.') != NULL);
-        if (!string_starts(name, "_orig_mod.") && !(is_leading && string_starts(name, "module."))) {
-            text_append(&plain, name, length);
-            is_leading = false;
-        }
-        name += length;
-    }
-    return plain.data;
+    const char *name = key_unwrapped(arena, exposed->name);
+    int prefix_length = (int)(strlen(exposed->id) - strlen(exposed->name));
+    return name == exposed->name ? exposed->id : arena_format(arena, "%.*s%s", prefix_length, exposed->id, name);
 }
 
 static void note_plain_id(Arena *arena, Map *map, const char *id, const void *value) {
@@ -90,7 +75,7 @@ static bool are_tied(const Entry *a, const Entry *b) {
 /* The entry of a source that stands for a tensor that it omits because its config ties them. */
 static const Entry *find_stand_in(Planner *planner, const Slot *slot, size_t source) {
     const Entry *wanted = slot->exposed.entry, *embedding = NULL;
-    bool is_head = string_matches(slot->exposed.id, HEADS);
+    bool is_head = key_is(slot->exposed.id, KEY_HEAD);
     FOR_EACH (other, planner->slots) {
         const Entry *entry = (*other)->entries[source];
         if (!entry || !entry->tensor || (*other)->exposed.model != slot->exposed.model || !wanted->tensor ||
@@ -100,7 +85,7 @@ static const Entry *find_stand_in(Planner *planner, const Slot *slot, size_t sou
             if (are_tied(slot->entries[i], (*other)->entries[i]))
                 return entry;
         }
-        if (is_head && !embedding && string_matches((*other)->exposed.id, EMBEDDINGS))
+        if (is_head && !embedding && key_is((*other)->exposed.id, KEY_EMBEDDING))
             embedding = entry;
     }
     return embedding;
@@ -119,7 +104,7 @@ static bool fill_tied(Planner *planner, Slot *slot) {
     bool all_tie = true;
     for (size_t source = 0; source < planner->source_count; source++)
         all_tie &= !read_model_config(planner, source, folder).unties_embeddings;
-    planner->plan->unties_embeddings |= !all_tie && string_matches(slot->exposed.id, HEADS);
+    planner->plan->unties_embeddings |= !all_tie && key_is(slot->exposed.id, KEY_HEAD);
     return !all_tie || !slot->is_added;
 }
 
@@ -132,8 +117,8 @@ static void settle_ties(Planner *planner) {
         bool is_complete = true;
         for (size_t source = 0; source < planner->source_count; source++)
             is_complete &= (*slot)->entries[source] != NULL;
-        if ((*slot)->exposed.role != ROLE_WEIGHT || (is_complete && !string_ends(id, "lm_head.weight")) ||
-            !searches_left || !string_matches(id, HEADS " " EMBEDDINGS " *decoder.weight *decoder.bias"))
+        if ((*slot)->exposed.role != ROLE_WEIGHT || (is_complete && !key_is(id, KEY_HEAD)) || !searches_left ||
+            !(key_is(id, KEY_HEAD) || key_is(id, KEY_EMBEDDING) || key_is(id, KEY_MAY_BE_TIED)))
             continue;
         searches_left--;
         if (!fill_tied(planner, *slot))

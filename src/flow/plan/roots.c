@@ -1,5 +1,5 @@
 /* Finding the roots that hold a catalog's weights, and naming tensors from them. */
-#include "checkpoint/naming/files.h"
+#include "checkpoint/naming/keys.h"
 #include "flow/plan/plan_private.h"
 
 #include <string.h>
@@ -19,26 +19,20 @@ static Strings list_tops(Arena *arena, const Model *model) {
     return tops;
 }
 
-static bool is_stage(const char *top) {
-    int64_t number;
-    return string_starts(top, "model") && string_to_count(top + strlen("model"), &number);
-}
-
 static Strings default_roots(Arena *arena, const Model *model) {
-    static const char *const usual[] = {"state_dict", "model", "module", "model_state_dict"};
     Strings tops = list_tops(arena, model), roots = {0};
-    for (size_t i = 0; i < COUNT_OF(usual) && !roots.count; i++) {
+    for (size_t i = 0; root_key_at(i) && !roots.count; i++) {
         FOR_EACH (top, tops) {
-            if (string_equal(*top, usual[i]))
+            if (string_equal(*top, root_key_at(i)))
                 VEC_PUSH(arena, &roots, *top);
         }
     }
     FOR_EACH (top, tops) {
-        if (is_stage(*top))
+        if (key_is_stage(*top))
             VEC_PUSH(arena, &roots, *top);
     }
     FOR_EACH (top, tops) {
-        if (roots.count && name_has_word(*top, "ema") && !key_is_train_state(*top))
+        if (roots.count && key_is_ema(*top))
             VEC_PUSH(arena, &roots, *top);
     }
     return roots;
@@ -89,7 +83,7 @@ static Exposed expose_entry(Arena *id_arena, const Entry *entry, const Roots *ro
     }
     /* Beside a root, a tensor at the top, such as "rng_state", is judged by its own key. */
     const char *key = entry->top ? entry->top : roots->roots.count ? entry->name : NULL;
-    if (!exposed.root && (entry->is_train_state || key_is_train_state(key))) {
+    if (!exposed.root && (entry->is_train_state || key_is(key, KEY_TRAIN_STATE))) {
         exposed.role = ROLE_TRAIN_STATE;
     } else if (!roots->roots.count) {
         exposed.root = "";

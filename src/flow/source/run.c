@@ -1,5 +1,6 @@
 #include "checkpoint/format/format.h"
 #include "checkpoint/naming/files.h"
+#include "checkpoint/naming/steps.h"
 #include "core/base/disk.h"
 #include "core/base/map.h"
 #include "flow/source/run_private.h"
@@ -19,22 +20,13 @@ typedef struct {
     Listing listing;
 } Folder;
 
-static bool has_any(const Listing *listing, const char *patterns) {
-    FOR_EACH (item, *listing) {
-        if (string_matches(item->name, patterns))
-            return true;
-    }
-    return false;
-}
-
 static bool holds_model(Arena *arena, const Listing *listing) {
-    return names_of_models(arena, listing).count ||
-           has_any(listing, "model_index.json modules.json model_config.yaml") ||
+    return names_of_models(arena, listing).count || listing_find_kind(listing, NAME_MODEL_MARK) ||
            (listing_find(listing, "weights") && listing_find(listing, "context"));
 }
 
 static bool is_weight_file(const StoreItem *item) {
-    return !item->is_folder && name_checkpoint_extension(item->name) && !name_is_train_state(item->name);
+    return !item->is_folder && name_checkpoint_extension(item->name) && !name_is(item->name, NAME_TRAIN_STATE);
 }
 
 static bool is_checkpoint_folder(const Folder *folder, const char *name) {
@@ -52,7 +44,7 @@ static bool is_checkpoint_folder(const Folder *folder, const char *name) {
 
 /* The DeepSpeed state inside a Trainer checkpoint has a step too, but does not make a run of it. */
 static bool is_numbered(const Folder *folder, const StoreItem *item, bool has_model) {
-    if (has_model && string_starts(item->name, "global_step"))
+    if (has_model && name_is(item->name, NAME_ZERO_STATE))
         return false;
     int64_t step = name_step(item->name);
     if (step == NO_STEP || step == name_step(path_base(folder->path)))
@@ -80,23 +72,23 @@ static const char *read_word(const Folder *folder, const char *name) {
 
 /* The file that a training job updates after each save. */
 static const char *read_tracker(const Folder *folder) {
-    const char *tag = read_word(folder, "latest");
-    return *tag ? tag : read_word(folder, "latest_checkpointed_iteration.txt");
+    const char *tag = read_word(folder, DEEPSPEED_TRACKER_FILE);
+    return *tag ? tag : read_word(folder, MEGATRON_TRACKER_FILE);
 }
 
 static bool looks_like_run(const Folder *folder, bool has_model, size_t numbered, bool stands_alone) {
     if (has_model || numbered)
         return numbered && (stands_alone || !has_model);
-    if (name_step(path_base(folder->path)) != NO_STEP && !listing_find(&folder->listing, "checkpoints"))
+    if (name_step(path_base(folder->path)) != NO_STEP && !listing_find(&folder->listing, CHECKPOINTS_FOLDER))
         return false;
     size_t files = 0, with_numbers = 0;
     FOR_EACH (item, folder->listing) {
         files += is_weight_file(item);
         with_numbers += (item->is_folder || is_weight_file(item)) && name_trailing_number(item->name) != NO_STEP;
     }
-    if (has_any(&folder->listing, "latest latest_checkpointed_iteration.txt"))
+    if (listing_find_kind(&folder->listing, NAME_TRACKER))
         return true;
-    if (has_any(&folder->listing, "params.json *.index.json *-of-0*") || (files == 1 && !with_numbers))
+    if (listing_find_kind(&folder->listing, NAME_ONE_MODEL_MARK) || (files == 1 && !with_numbers))
         return false;
     return with_numbers > 1 || (stands_alone && !listing_find(&folder->listing, "config.json"));
 }
@@ -122,12 +114,11 @@ Error *run_inspect(Arena *arena, const char *path, StoreRules rules, bool stands
         numbered += is_numbered(&folder, item, has_model);
     run->has_final_model = has_model && numbered;
 
-    /* Lightning and NeMo keep a run's checkpoints one folder down. */
-    const StoreItem *inner = listing_find(&folder.listing, "checkpoints");
+    const StoreItem *inner = listing_find(&folder.listing, CHECKPOINTS_FOLDER);
     if (!has_model && !numbered && inner && inner->is_folder && !string_equal(path_base(path), inner->name)) {
         TRY(run_inspect(arena, path_join(scratch, path, inner->name), rules, true, run));
         FOR_EACH (member, run->members)
-            *member = path_join(arena, "checkpoints", *member);
+            *member = path_join(arena, CHECKPOINTS_FOLDER, *member);
         if (run->is_run)
             return NULL;
     }
@@ -175,8 +166,9 @@ Error *run_check_one_series(const char *label, const Strings *members) {
     Map pattern_of_numbers = {0}, pairs = {0};
     FOR_EACH (name, *members) {
         Member member = split_name(arena, *name);
-        if (!*member.numbers || name_is_alias(*name) ||
-            string_matches(*name, "*-EMA *-EMA.* *-unfinished tmp* *.tmp *averaged*"))
+        const char *stem = name_without_extension(arena, *name);
+        if (!*member.numbers || name_is_alias(*name) || name_is(*name, NAME_UNFINISHED) ||
+            name_is(stem, NAME_EMA_SIBLING) || name_is(stem, NAME_AVERAGE))
             continue;
         const char *other = map_put(arena, &pattern_of_numbers, member.numbers, member.pattern);
         /* One number in common may be a soup; a second is a pattern. */
@@ -189,22 +181,20 @@ Error *run_check_one_series(const char *label, const Strings *members) {
 }
 
 bool run_has_trainer_state(Arena *arena, const char *path) {
-    return exists(path_join(arena, path, "trainer_state.json"));
+    return exists(path_join(arena, path, TRAINER_STATE_FILE));
 }
 
 const char *run_reason_to_skip(Arena *arena, const char *path) {
-    const char *name = path_base(path), *extension = name_checkpoint_extension(path);
-    const char *stem = extension ? arena_substring(arena, path, (size_t)(extension - path)) : path;
-    if (string_matches(name, "tmp[-_]* *.tmp *.tmp.* *.part *.partial *-unfinished") ||
-        exists(arena_format(arena, "%s-unfinished", stem)))
+    const char *name = path_base(path), *stem = name_without_extension(arena, path);
+    if (name_is(name, NAME_UNFINISHED) || exists(arena_format(arena, "%s-unfinished", stem)))
         return "an unfinished save";
-    if (string_ends(stem, "-EMA"))
+    if (name_is(path_base(stem), NAME_EMA_SIBLING))
         return "the EMA sibling of a checkpoint";
-    if (string_matches(path_base(stem), "*-averaged *_averaged averaged *.recipe.json") ||
-        exists(arena_format(arena, "%s.recipe.json", path)) || exists(path_join(arena, path, ".avgfs/recipe.json")))
+    if (name_is(path_base(stem), NAME_AVERAGE) || exists(arena_format(arena, "%s.recipe.json", path)) ||
+        exists(path_join(arena, path, ".avgfs/recipe.json")))
         return "an earlier average";
     /* The Trainer writes its arguments with the weights, and its state last. */
-    if (string_starts(name, "checkpoint-") && exists(path_join(arena, path, "training_args.bin")) &&
+    if (name_is(name, NAME_TRAINER_CHECKPOINT) && exists(path_join(arena, path, TRAINER_ARGUMENTS_FILE)) &&
         !run_has_trainer_state(arena, path))
         return "unfinished: it has no trainer_state.json";
     return NULL;

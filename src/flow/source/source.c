@@ -1,12 +1,10 @@
 #include "flow/source/source.h"
 #include "checkpoint/format/format.h"
+#include "checkpoint/naming/files.h"
 #include "core/io/json.h"
 
-#include <ctype.h>
 #include <inttypes.h>
 #include <math.h>
-#include <stdlib.h>
-#include <string.h>
 
 typedef struct {
     Source *source;
@@ -63,20 +61,6 @@ const char *source_fingerprint(Arena *arena, const Source *source) {
     return arena_format(arena, "%" PRIu64 "@%" PRId64 ".%09" PRId64, size, time / 1000000000, time % 1000000000);
 }
 
-/* "val_loss=0.31", "val_loss_0.31" or "val_loss-0.31". "loss" is not found in "val_loss". */
-static double metric_in_name(const char *file_name, const char *name) {
-    for (const char *at = file_name; (at = strstr(at, name)); at++) {
-        const char *after = at + strlen(name);
-        bool starts_word = at == file_name || !isalpha((unsigned char)at[-1]);
-        if (at - file_name >= 2 && at[-1] == '_' && isalpha((unsigned char)at[-2]) && strchr(file_name, '='))
-            starts_word = false;
-        if (!starts_word || !*after || !strchr("=_-", *after) || !string_matches(after + 1, "[0-9]* -[0-9]* .[0-9]*"))
-            continue;
-        return strtod(after + 1, NULL);
-    }
-    return NAN;
-}
-
 static double metric_in_history(const cJSON *state, const char *name, const char *eval_name) {
     const cJSON *step = json_get(state, "global_step"), *record;
     double value = NAN;
@@ -89,8 +73,8 @@ static double metric_in_history(const cJSON *state, const char *name, const char
 }
 
 Error *source_metric(const Source *source, Reading *reading, const char *name, double *value) {
-    *value = metric_in_name(path_base(source->catalog->path), name);
-    const SideFile *file = catalog_side_file(source->catalog, "trainer_state.json");
+    *value = name_metric(path_base(source->catalog->path), name);
+    const SideFile *file = catalog_side_file(source->catalog, TRAINER_STATE_FILE);
     if (!isnan(*value) || !file)
         return NULL;
     AUTO(arena) Arena *scratch = arena_new();

@@ -7,7 +7,7 @@
 static const char *name_for_loaders(const char *name, const Options *options) {
     if (string_matches(name, "*.yaml *.yml") && string_equal(options->format, "nemo"))
         return "model_config.yaml";
-    bool has_own_role = name_is_tokenizer(name) ||
+    bool has_own_role = name_is(name, NAME_TOKENIZER) ||
                         string_matches(name, "generation_config.json *processor_config.json adapter_config.json "
                                              "chat_template.json modules.json model_index.json params.json");
     bool is_config = string_matches(name, "*config*.json") || (options->layout && string_ends(name, ".json"));

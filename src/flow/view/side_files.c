@@ -1,5 +1,6 @@
 /* The files around the weights: the assets', then the template's, with config.json kept true. */
 #include "checkpoint/naming/files.h"
+#include "checkpoint/naming/keys.h"
 #include "flow/view/view_private.h"
 
 #include <string.h>
@@ -60,7 +61,7 @@ static Error *add_file(View *view, Reading *reading, Tree *tree, const char *pat
     if (dtype)
         TRY_IN(set_dtype(scratch, path, dtype, &config), "%s", bytes->name);
     if (unties)
-        TRY_IN(json_set_member(scratch, config, "tie_word_embeddings", "false", &config), "%s", bytes->name);
+        TRY_IN(json_set_member(scratch, config, TIES_SETTING, "false", &config), "%s", bytes->name);
     return tree_add_text(tree, path, config.start, config.length);
 }
 
@@ -77,7 +78,7 @@ static const char *reason_to_hide(const View *view, const SideFile *file, bool h
     if (file->is_train_state && view->plan.hide_train_state)
         return "training state";
     /* A leftover tokenizer.json would win over the assets' vocab.txt. */
-    if (has_new_tokenizer && name_is_tokenizer(path_base(file->path)) && !strchr(file->path, '/') &&
+    if (has_new_tokenizer && name_is(path_base(file->path), NAME_TOKENIZER) && !strchr(file->path, '/') &&
         !string_matches(file->path, "tokenizer_config.json special_tokens_map.json"))
         return "replaced by the assets' tokenizer";
     FOR_EACH (model, view->plan.models) {

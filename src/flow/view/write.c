@@ -18,7 +18,7 @@ static bool is_shown(const ModelPlan *model) {
 
 static const char *single_name(const View *view, const Format *format, bool keeps_format) {
     const char *stem = view->recipe.options.name ? view->recipe.options.name : "averaged";
-    const char *file_name = view->plan.template->file_name, *extension = format->extension;
+    const char *file_name = view->plan.template->file_name, *extension = extension_of_format(format->name);
     if (keeps_format && file_name && name_checkpoint_extension(file_name))
         extension = name_checkpoint_extension(file_name);
     return string_ends(stem, extension) ? stem : arena_format(view->arena, "%s%s", stem, extension);
@@ -50,7 +50,8 @@ static const char *file_name_of(const Writer *writer, const ModelPlan *plan) {
     if (keeps_format && model->files.count && !view->recipe.options.shard_size)
         return NULL;
     if (shares_folder(&view->plan, plan))
-        return arena_format(view->arena, "%s%s", path_stem(view->arena, first_name(model)), plan->format->extension);
+        return arena_format(view->arena, "%s%s", path_stem(view->arena, first_name(model)),
+                            extension_of_format(plan->format->name));
     return name_in_format(view->arena, first_name(model), plan->format->folder_file);
 }
 

@@ -8,28 +8,6 @@
 #define MAX_PARTS 100000
 #define CLEAR_LINE "\r\033[K"
 
-/* NULL where DEST is a folder. */
-static const char *format_of_file(const char *path) {
-    static const struct {
-        const char *patterns, *format;
-    } kinds[] = {{"*.safetensors", "safetensors"}, {"*.pt *.pth *.bin *.ckpt", "torch"}, {"*.nemo", "nemo"}};
-    for (size_t i = 0; i < COUNT_OF(kinds); i++)
-        if (string_matches(path_base(path), kinds[i].patterns))
-            return kinds[i].format;
-    return NULL;
-}
-
-static Error *imply_format(Invocation *invocation) {
-    Options *options = &invocation->request.options;
-    const char *format = format_of_file(invocation->target);
-    invocation->request.single_file = format;
-    if (!format || string_equal(options->format, format))
-        return NULL;
-    if (options->format)
-        return error_usage("%s names a %s file, but the format is %s", invocation->target, format, options->format);
-    return options_set(invocation->arena, options, OPTION_FORMAT, format);
-}
-
 static Error *parse_part(Arena *arena, const char *value, Export *export) {
     size_t length = strcspn(value, "/");
     int64_t part, count;
@@ -102,28 +80,14 @@ static Error *run_until_stopped(const Invocation *invocation, Export export) {
 
 Error *command_export(Invocation *invocation) {
     Arena *arena = invocation->arena;
-    Export export = {.destination = path_absolute(arena, invocation->target), .force = invocation->flags[FLAG_FORCE]};
+    Export export = {.force = invocation->flags[FLAG_FORCE]};
     if (invocation->flags[FLAG_PART])
         TRY(parse_part(arena, invocation->flags[FLAG_PART], &export));
-    if (invocation->request.options.follow)
-        return error_usage("follow needs a mount: an export is one fixed average");
-    TRY(imply_format(invocation));
-
-    VisitTimes *times = NEW(arena, VisitTimes);
-    *times = visit_times_start();
-    export.visit_times = invocation->request.visit_times = times;
+    TRY(export_prepare(arena, invocation->target, &invocation->request, &export));
     AUTO(session) Session *session = NULL;
     TRY(session_open(&invocation->request, &session));
     AUTO(view) View *view = session_root(session);
+    export_choose_view(arena, session, &invocation->request, view, &export);
     cli_describe(invocation, view);
-    Text recipe = {.arena = arena};
-    view_recipe_json(view, &recipe);
-    export.view = view;
-    export.recipe = text_string(&recipe);
-    export.is_file = invocation->request.single_file;
-    export.threads = session_thread_count(session);
-    export.sources = session_source_paths(session, arena);
-    FOR_EACH (typed, invocation->request.sources)
-        VEC_PUSH(arena, &export.sources, *typed);
     return run_until_stopped(invocation, export);
 }

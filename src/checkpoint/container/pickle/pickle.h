@@ -95,6 +95,8 @@ const char *pickle_enum_name(const Pickle *node);
 bool pickle_to_double(const Pickle *node, double *value);
 /* A tuple, list or torch.Size of at most MAX_RANK counts. */
 bool pickle_to_shape(const Pickle *node, uint64_t *shape, unsigned *rank);
+/* A number in a saved dict or Namespace; 0 unless it is there and positive. */
+uint64_t pickle_count(const Pickle *mapping, const char *key);
 /* Python's truth, for None, numbers, strings and containers; true for other objects, and false for NULL. */
 bool pickle_is_true(const Pickle *node);
 

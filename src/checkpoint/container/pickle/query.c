@@ -176,6 +176,11 @@ const Pickle *pickle_get(const Pickle *mapping, const char *key) {
     return value ? value : search(attributes(mapping), key);
 }
 
+uint64_t pickle_count(const Pickle *mapping, const char *key) {
+    int64_t value = 0;
+    return pickle_to_int(pickle_get(mapping, key), &value) && value > 0 ? (uint64_t)value : 0;
+}
+
 void *pickle_map_get(const Map *map, const Pickle *node) {
     return map_get_bytes(map, &node, sizeof node);
 }

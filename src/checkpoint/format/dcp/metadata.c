@@ -4,7 +4,7 @@
  *       planner_data         {name: (key, key, ...)}, or None
  */
 #include "checkpoint/format/dcp/dcp.h"
-#include "checkpoint/format/mcore.h"
+#include "checkpoint/naming/keys.h"
 
 #include <string.h>
 
@@ -175,14 +175,14 @@ static Error *link_records(Parser *parser, DcpValue *value) {
 static bool is_train_state(const DcpValue *value) {
     size_t depth = pickle_length(value->path), budget = strlen(value->name);
     if (depth == 0)
-        return mcore_is_train_state(value->name);
+        return key_is(value->name, KEY_FLAT_TRAIN_STATE);
     for (size_t i = 0; i < depth && i < MAX_NESTING; i++) {
         const char *key = short_string(pickle_at(value->path, i));
         if (!key || strlen(key) > budget)
             break;
         budget -= strlen(key);
         bool may_be_weight = i + 1 == depth && (dtype_is_averaged(value->dtype) || strchr(key, '.'));
-        if (!may_be_weight && key_is_train_state(key))
+        if (!may_be_weight && key_is(key, KEY_TRAIN_STATE))
             return true;
     }
     return false;

@@ -105,7 +105,7 @@ static int64_t find_step(const Reader *reader) {
         const Bytes *bytes = value->records.items[0]->bytes;
         if (string_equal(value->name, COMMON_VALUE))
             return torch_find_step(pickle_at(peek(reader, bytes), 0));
-        const Pickle *counter = string_matches(value->name, "step global_step iteration") ? peek(reader, bytes) : NULL;
+        const Pickle *counter = key_is_step(value->name) ? peek(reader, bytes) : NULL;
         if (counter)
             pickle_add(reader->scratch, counters, value->key, counter);
     }

@@ -1,7 +1,7 @@
 /* A DeepSpeed tag folder: either a pipeline, with a file for each layer and rank, or ZeRO partitions. */
 #pragma once
 
-#include "checkpoint/format/megatron/megatron.h"
+#include "checkpoint/format/torch/torch.h"
 
 extern const Format deepspeed_format;
 

@@ -83,7 +83,7 @@ static Error *check_ranks(const LayerFiles *files, uint64_t rank_count) {
 
 /* Only the saved degree can tell that the last rank is missing from every layer. */
 static Error *check_degree(const Pipeline *pipeline, const Pickle *mapping, const char *key) {
-    uint64_t saved = state_count(mapping, key);
+    uint64_t saved = pickle_count(mapping, key);
     if (saved && saved != pipeline->rank_count)
         return error_new("it was saved with %s = %" PRIu64 ", but the last rank of its layer files is model_%02" PRIu64,
                          key, saved, pipeline->rank_count - 1);
@@ -112,7 +112,7 @@ static Error *check_whole(Arena *arena, const Pipeline *pipeline) {
             return NULL;
     }
     Transformer model;
-    return state_count(pipeline->args, "num_layers") ? pipeline_to_transformer(arena, pipeline, &model) : NULL;
+    return pickle_count(pipeline->args, "num_layers") ? pipeline_to_transformer(arena, pipeline, &model) : NULL;
 }
 
 Error *pipeline_read(Scan *scan, Listing *listing) {
@@ -137,8 +137,8 @@ Error *pipeline_read(Scan *scan, Listing *listing) {
 
     catalog->detail = pipeline;
     catalog->signature = arena_format(scan->arena, "tensor-parallel degree %" PRIu64, pipeline->rank_count);
-    uint64_t step = state_count(state, "iteration");
-    if (step || (step = state_count(state, "global_steps")))
+    uint64_t step = pickle_count(state, "iteration");
+    if (step || (step = pickle_count(state, "global_steps")))
         catalog->step = (int64_t)step;
     return NULL;
 }

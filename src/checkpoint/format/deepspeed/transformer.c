@@ -57,7 +57,7 @@ static Error *check_complete(const Transformer *transformer) {
         return error_new("the embedding is missing: no layer file holds \"word_embeddings.weight\"");
     if (!transformer->blocks.count)
         return error_new("the blocks are missing: no layer file holds \"input_layernorm.weight\"");
-    uint64_t wanted = state_count(args, "num_layers");
+    uint64_t wanted = pickle_count(args, "num_layers");
     if (wanted && wanted != transformer->blocks.count)
         return error_new("args.num_layers is %" PRIu64 ", but there are %zu blocks, from %s to %s", wanted,
                          transformer->blocks.count, layer_name(transformer->blocks.items[0]),

@@ -45,7 +45,7 @@ static Error *open_files(Scan *scan, Listing *listing, Zero *zero) {
 /* partition_count is one number, or one for each parameter group; groups of experts have fewer partitions. */
 static Error *read_world_size(const Pickle *optimizer, uint64_t *world_size) {
     const Pickle *counts = pickle_get(optimizer, "partition_count");
-    *world_size = state_count(optimizer, "partition_count");
+    *world_size = pickle_count(optimizer, "partition_count");
     for (size_t i = 0; i < pickle_length(counts); i++) {
         int64_t count = 0;
         if (!pickle_to_int(pickle_at(counts, i), &count) || count < 1)
@@ -64,7 +64,7 @@ static uint64_t read_stage(const Pickle *optimizer) {
     for (size_t i = 0; i < COUNT_OF(names); i++)
         if (string_equal(name, names[i]))
             return i + 1;
-    return state_count(optimizer, "zero_stage");
+    return pickle_count(optimizer, "zero_stage");
 }
 
 static Error *check_shards(Zero *zero) {
@@ -97,7 +97,7 @@ static Error *check_state(const Zero *zero) {
     if (!zero->states.count)
         return error_new("there is no *mp_rank_00_model_states.pt file to name the parameters");
     const Pickle *state = torch_root(zero->states.items[0].file);
-    if (state_count(state, "mp_world_size") > 1)
+    if (pickle_count(state, "mp_world_size") > 1)
         return refuse_parallel("mp_world_size", "model");
     if (pickle_is_true(pickle_get(state, "ds_autoep_layers")) || pickle_is_true(pickle_get(state, "autoep_layers")))
         return refuse_parallel("autoep_layers", "expert");
@@ -116,7 +116,7 @@ static Error *read_folder(Scan *scan, Listing *listing) {
         return error_new("zero_pp_rank_%zu_mp_rank_00_model_states.pt is missing", zero.states.count);
     zero.model = catalog_add_model(scan->catalog, format_named("safetensors"), "");
     zero.model->all_weights = true;
-    uint64_t step = state_count(torch_root(zero.states.items[0].file), "global_steps");
+    uint64_t step = pickle_count(torch_root(zero.states.items[0].file), "global_steps");
     if (step)
         scan->catalog->step = (int64_t)step;
     return zero_add_weights(&zero);

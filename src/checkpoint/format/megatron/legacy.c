@@ -1,5 +1,6 @@
 /* One iteration of a legacy Megatron run. Each rank's file is a model of its own, so nothing is merged. */
 #include "checkpoint/format/megatron/megatron.h"
+#include "checkpoint/naming/files.h"
 
 #include <inttypes.h>
 
@@ -43,8 +44,8 @@ static bool is_iteration(Store *store, const char *folder, const Listing *listin
 }
 
 static RankGrid measure_grid(const Listing *listing, const Pickle *args) {
-    uint64_t stages = state_count(args, "pipeline_model_parallel_size");
-    RankGrid grid = {.axes = stages > 1 ? 2 : 1, .degrees = {state_count(args, "tensor_model_parallel_size"), stages}};
+    uint64_t stages = pickle_count(args, "pipeline_model_parallel_size");
+    RankGrid grid = {.axes = stages > 1 ? 2 : 1, .degrees = {pickle_count(args, "tensor_model_parallel_size"), stages}};
     FOR_EACH (item, *listing) {
         uint64_t numbers[MAX_AXES] = {0};
         unsigned axes = parse_rank(item, numbers);
@@ -93,7 +94,7 @@ static Error *read_rank(Scan *scan, const char *rank_folder) {
     TRY(store_list(scan->store, scan->arena, rank_folder, &listing));
     FOR_EACH (item, listing) {
         const char *path = path_join(scan->arena, rank_folder, item->name);
-        if (string_matches(item->name, "optim.pt distrib_optim*"))
+        if (name_is(item->name, NAME_TRAIN_STATE) && !string_equal(path, weights))
             TRY(scan_side_files(scan, path, item->is_folder, true, NULL));
         else if (!string_equal(path, weights))
             catalog_hide(scan->catalog, path, "not one of a rank's files");
@@ -107,7 +108,7 @@ static int64_t find_iteration(const char *path, const Pickle *state) {
     if (string_equal(path_base(path), "release"))
         return 0;
     if (!name_has_numbers(path_base(path), "iter_#", &iteration))
-        iteration = state_count(state, "iteration");
+        iteration = pickle_count(state, "iteration");
     return (int64_t)iteration;
 }
 

@@ -11,8 +11,3 @@ extern const Format megatron_format;
 const char *megatron_add_tracker(Catalog *catalog, int64_t iteration);
 /* Puts a rank's model in the view. Its ids leave out the iteration's folder, so that it pairs across steps. */
 void megatron_place_model(Catalog *catalog, Model *model, const char *iteration_folder, const char *rank_folder);
-
-/* A number in a saved dict or Namespace; 0 unless it is there and positive. */
-uint64_t state_count(const Pickle *mapping, const char *key);
-/* Whether name is pattern, in which each "#" stands for up to nine digits. Those go to numbers, unless it is NULL. */
-bool name_has_numbers(const char *name, const char *pattern, uint64_t *numbers);

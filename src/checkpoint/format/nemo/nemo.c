@@ -1,6 +1,7 @@
 /* A .nemo file is a tar of a model's config, its weights and its artifacts. */
 #include "checkpoint/container/tar/tar.h"
 #include "checkpoint/format/torch/torch.h"
+#include "checkpoint/naming/files.h"
 
 #include <zlib.h>
 
@@ -26,7 +27,7 @@ static bool is_gzipped_folder(const uint8_t *head) {
 /* Other archives are not checkpoints, and pass through as side files. One that is named .nemo is taken at its word, so
  * that its damage is reported. */
 static bool recognise(Scan *scan, const Bytes *bytes, const uint8_t *head) {
-    bool is_named = string_ends(bytes->name, nemo_format.extension);
+    bool is_named = string_ends(bytes->name, extension_of_format(nemo_format.name));
     if (is_gzip(head))
         return is_named || is_gzipped_folder(head);
     if (!tar_recognise(head) || is_named)
@@ -67,7 +68,6 @@ static Error *pack(Arena *arena, const Tree *contents, VFile *out) {
 const Format nemo_format = {
     .name = "nemo",
     .recognise = recognise,
-    .extension = ".nemo",
     .unpack = unpack,
     .pack = pack,
     .inner_format = &torch_format,

@@ -246,7 +246,6 @@ static Error *write_file(const WriteJob *job, VFile *out) {
 const Format safetensors_format = {
     .name = "safetensors",
     .recognise = recognise,
-    .extension = ".safetensors",
     .folder_file = "model.safetensors",
     .is_flat = true,
     .read_file = read_file,

@@ -19,15 +19,13 @@ const Pickle *torch_root(const TorchFile *file) {
 }
 
 int64_t torch_find_step(const Pickle *root) {
-    static const char *const keys[] = {"global_step", "global_steps", "iteration",   "step", "steps",
-                                       "iter_num",    "iter",         "num_updates", "epoch"};
     /* fairseq counts updates in the last entry of a history. */
     const Pickle *history = pickle_get(root, "optimizer_history");
     const Pickle *holders[] = {root, pickle_at(history, pickle_length(history) - 1)};
-    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+    for (size_t i = 0; step_key_at(i); i++) {
         for (size_t j = 0; j < COUNT_OF(holders); j++) {
             int64_t step;
-            if (pickle_to_int(pickle_get(holders[j], keys[i]), &step) && step >= 0)
+            if (pickle_to_int(pickle_get(holders[j], step_key_at(i)), &step) && step >= 0)
                 return step;
         }
     }
@@ -71,7 +69,6 @@ static Error *write_file(const WriteJob *job, VFile *out) {
 const Format torch_format = {
     .name = "torch",
     .recognise = torch_recognise,
-    .extension = ".pt",
     .folder_file = "pytorch_model.bin",
     .read_file = read_file,
     .write_file = write_file,

@@ -1,6 +1,7 @@
 /* The template's graph with other tensors in it. The containers on the way to a tensor are copied, and all else is
  * the template's own. What two paths share stays shared, unless their tensors have different fates. */
 #include "checkpoint/format/torch/torch_private.h"
+#include "checkpoint/naming/keys.h"
 
 #include <string.h>
 
@@ -124,7 +125,7 @@ static Error *edit(Editor *editor, const Place *place, bool is_attributes, const
 static Error *redirect(void *context, const Pickle *parent, const Pickle *key, const Pickle **node) {
     Editor *editor = context;
     if (parent == editor->top && pickle_string(key) &&
-        (key_is_train_state(pickle_string(key)) || torch_is_optimiser(*node)) &&
+        (key_is(pickle_string(key), KEY_TRAIN_STATE) || torch_is_optimiser(*node)) &&
         !pickle_map_get(&editor->kept, *node)) {
         *node = NULL;
         return NULL;

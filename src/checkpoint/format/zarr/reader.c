@@ -2,6 +2,7 @@
 #include "checkpoint/format/mcore.h"
 #include "checkpoint/format/zarr/zarr_private.h"
 #include "checkpoint/naming/files.h"
+#include "checkpoint/naming/keys.h"
 
 #include <string.h>
 
@@ -138,7 +139,7 @@ static Error *add_array(Walk *walk, const char *folder, ZarrNode *node) {
                          store_name(walk->scan->store, arena, walk->folder), twin->path, node->path, name);
     Entry entry = {.name = name,
                    .top = slash ? arena_substring(arena, node->path, (size_t)(slash - node->path)) : NULL,
-                   .is_train_state = walk->zarr->is_megatron && mcore_is_train_state(name),
+                   .is_train_state = walk->zarr->is_megatron && key_is(name, KEY_FLAT_TRAIN_STATE),
                    .origin = node};
     TRY(zarr_tensor(walk->scan, folder, node->metadata.array, walk->zarr->is_megatron, &entry.tensor));
     return catalog_add_entry(walk->scan->catalog, walk->model, entry);
@@ -221,7 +222,7 @@ static Error *claim_megatron_companion(Walk *walk, StoreItem *item) {
         TRY(holds_objects(scan->store, path, &item->claimed));
     if (!item->claimed)
         return NULL;
-    return scan_side_files(scan, path, item->is_folder, mcore_is_train_state(item->name), walk->model);
+    return scan_side_files(scan, path, item->is_folder, key_is(item->name, KEY_FLAT_TRAIN_STATE), walk->model);
 }
 
 /* Holding the top file gives the checkpoint a size and a time. */
@@ -252,7 +253,7 @@ static Error *read_store(const Format *format, Scan *scan, const char *folder, L
 }
 
 static bool is_named_like_checkpoint(const char *name) {
-    return name_trailing_number(name) != NO_STEP || string_matches(name, "*.zarr last latest best final *averaged");
+    return name_trailing_number(name) != NO_STEP || name_is(name, NAME_WHOLE_STORE);
 }
 
 /* tensorstore writes arrays with no group around them. Only names tell such a folder from a run of lone arrays. The
@@ -261,7 +262,8 @@ static const char *loose_array_file(Store *store, const char *folder, const List
     AUTO(arena) Arena *scratch = arena_new();
     const char *file = NULL;
     FOR_EACH (item, *listing) {
-        bool is_weight_file = !item->is_folder && (name_checkpoint_extension(item->name) || name_is_index(item->name));
+        bool is_weight_file =
+            !item->is_folder && (name_checkpoint_extension(item->name) || name_is(item->name, NAME_INDEX));
         if (is_weight_file || name_step(item->name) != NO_STEP)
             return NULL;
         if (file || !item->is_folder || is_named_like_checkpoint(item->name))

@@ -1,6 +1,7 @@
 /* Decides where each tensor of a view lies in a store, and on what grid. */
 #include "checkpoint/format/mcore.h"
 #include "checkpoint/format/zarr/zarr_private.h"
+#include "checkpoint/naming/keys.h"
 
 #include <string.h>
 
@@ -87,7 +88,7 @@ static void add_template_groups(Writer *writer) {
     bool hides_train_state = writer->job->hide_train_state || !writer->job->is_native;
     for (size_t i = 0; i < writer->template->groups.count; i++) {
         const char *path = writer->template->groups.items[i]->path;
-        if (hides_train_state && key_is_train_state(arena_substring(writer->arena, path, strcspn(path, "/"))))
+        if (hides_train_state && key_is(arena_substring(writer->arena, path, strcspn(path, "/")), KEY_TRAIN_STATE))
             continue;
         add_group(writer, path);
         add_groups_above(writer, path);

@@ -24,6 +24,5 @@ static Error *zarr_zip_unpack(Scan *scan, const Bytes *bytes, Store **store) {
 const Format zarr_zip_format = {
     .name = "zarr-zip",
     .recognise = zarr_zip_recognise,
-    .extension = ".zip",
     .unpack = zarr_zip_unpack,
 };
