@@ -3,6 +3,7 @@
 #define ZLIB_CONST
 #include <blosc.h>
 #include <inttypes.h>
+#include <isa-l/crc.h>
 #include <limits.h>
 #include <lz4.h>
 #include <stdlib.h>
@@ -160,4 +161,12 @@ Error *codec_zstd_head(const Bytes *input, Reading *reading, void *out, size_t s
     TRY(zstd_stream_read(stream, &buffer));
     *got = buffer.pos;
     return NULL;
+}
+
+uint32_t codec_crc32c(const void *data, size_t size) {
+    uint32_t crc = UINT32_MAX;
+    /* ISA-L counts in an int. */
+    for (size_t done = 0; done < size; done += INT_MAX)
+        crc = crc32_iscsi((unsigned char *)data + done, (int)min_u64(size - done, INT_MAX), crc);
+    return ~crc;
 }
