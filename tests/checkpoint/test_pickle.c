@@ -5,15 +5,18 @@
 
 #define LITERAL(string) string, sizeof(string) - 1
 
-/* Python's pickle.dumps, at protocols 0, 2 and 4, of
+/* Python's pickle.dumps, at protocols 1, 2 and 4, of
  * {"n": -70000, "on": True, "rate": 0.5, "name": "é", "shape": (2, 3), "args": Namespace(tp=4), "twice": [l, l]} */
 static const struct {
     const char *data;
     size_t size;
 } samples[] = {
-    {LITERAL("(dp0\nVn\np1\nI-70000\nsVon\np2\nI01\nsVrate\np3\nF0.5\nsVname\np4\nV\351\np5\nsVshape\np6\n("
-             "I2\nI3\ntp7\nsVargs\np8\nccopy_reg\n_reconstructor\np9\n(cargparse\nNamespace\np10\nc__builtin__"
-             "\nobject\np11\nNtp12\nRp13\n(dp14\nVtp\np15\nI4\nsbsVtwice\np16\n(lp17\n(lp18\nag18\nas.")},
+    {LITERAL("}q\000("
+             "X\001\000\000\000nq\001J\220\356\376\377X\002\000\000\000onq\002I01\012X\004\000\000\000rateq\003G\077"
+             "\340\000\000\000\000\000\000X\004\000\000\000nameq\004X\002\000\000\000\303\251q\005X\005\000\000\000shap"
+             "eq\006(K\002K\003tq\007X\004\000\000\000argsq\010ccopy_reg\012_reconstructor\012q\011("
+             "cargparse\012Namespace\012q\012c__builtin__\012object\012q\013Ntq\014Rq\015}"
+             "q\016X\002\000\000\000tpq\017K\004sbX\005\000\000\000twiceq\020]q\021(]q\022h\022eu.")},
     {LITERAL("\200\002}q\000("
              "X\001\000\000\000nq\001J\220\356\376\377X\002\000\000\000onq\002\210X\004\000\000\000rateq\003G\077\340"
              "\000\000\000\000\000\000X\004\000\000\000nameq\004X\002\000\000\000\303\251q\005X\005\000\000\000shapeq"
@@ -70,7 +73,7 @@ static void check_sample(const Pickle *root) {
     ck_assert_ptr_null(pickle_get(pickle_get(root, "absent"), "deeper"));
 }
 
-START_TEST(every_protocol_reads_and_survives_writing) {
+START_TEST(every_binary_protocol_reads_and_survives_writing) {
     AUTO(arena) Arena *arena = arena_new();
     for (size_t i = 0; i < COUNT_OF(samples); i++) {
         const Pickle *root = must_read(arena, samples[i].data, samples[i].size);
@@ -92,9 +95,10 @@ END_TEST
 
 START_TEST(python_2_strings_and_ordered_dicts) {
     AUTO(arena) Arena *arena = arena_new();
-    const Pickle *root = must_read(arena, LITERAL("ccollections\nOrderedDict\n((l(lS'a\\n\\x41'\naL7L\naatR."));
-    ck_assert_int_eq(int_of(pickle_get(root, "a\nA")), 7);
-    ck_assert_int_eq(int_of(pickle_get(rewrite(arena, root, NULL, NULL), "a\nA")), 7);
+    const Pickle *root =
+        must_read(arena, LITERAL("\200\002ccollections\nOrderedDict\n]](U\003a\nAI5000000000\nea\205R."));
+    ck_assert_int_eq(int_of(pickle_get(root, "a\nA")), 5000000000);
+    ck_assert_int_eq(int_of(pickle_get(rewrite(arena, root, NULL, NULL), "a\nA")), 5000000000);
 }
 END_TEST
 
@@ -163,6 +167,6 @@ START_TEST(any_one_wrong_byte_is_refused_or_survives) {
 }
 END_TEST
 
-UNIT_MAIN(every_protocol_reads_and_survives_writing, integers_survive_at_every_width,
+UNIT_MAIN(every_binary_protocol_reads_and_survives_writing, integers_survive_at_every_width,
           python_2_strings_and_ordered_dicts, hooks_and_copies_leave_the_graph_alone, a_cycle_through_a_tuple_survives,
           every_truncation_is_refused, any_one_wrong_byte_is_refused_or_survives)

@@ -81,6 +81,12 @@ def test_damaged_pickles(refused, tmp_path, case):
     assert refused(path, says=words).count(str(path)) == 1
 
 
+@pytest.mark.parametrize("is_zip", [True, False], ids=["zip", "legacy"])
+def test_the_text_protocol_is_refused_by_name(refused, tmp_path, is_zip):
+    paths = save_all(tmp_path, random_states(2), pickle_protocol=0, _use_new_zipfile_serialization=is_zip)
+    refused(*paths, says=["text protocol 0", "pickle_protocol"])
+
+
 OVERSIZED = {
     "a million and one tensors": (lambda: b"](" + tensor() + b"q\x09" + b"h\x09" * 10**6 + b"e", "limit of 1000000"),
     "doubling paths": (lambda: doubling(tensor(), 200), "limit"),

@@ -1,7 +1,6 @@
 #include "checkpoint/container/pickle/input.h"
 #include "checkpoint/container/pickle/opcodes.h"
 
-#include <ctype.h>
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -66,18 +65,9 @@ static Error *read_line(PickleInput *input, char **line) {
 }
 
 Error *pickle_input_count(PickleInput *input, unsigned width, uint64_t *value) {
-    if (width) {
-        uint8_t raw[8];
-        TRY(read_into(input, raw, width));
-        *value = load_little_endian(raw, width);
-        return NULL;
-    }
-    char *line;
-    int64_t count;
-    TRY(read_line(input, &line));
-    if (!string_to_count(line, &count))
-        return error_new("the pickle is damaged: a memo index is not a number");
-    *value = (uint64_t)count;
+    uint8_t raw[8];
+    TRY(read_into(input, raw, width));
+    *value = load_little_endian(raw, width);
     return NULL;
 }
 
@@ -149,85 +139,19 @@ static Error *convert_big_decimal(PickleInput *input, const char *digits, size_t
     return NULL;
 }
 
+/* Binary pickles spell some integers in digits too: Python 2's beyond 32 bits, and protocol 1's booleans. */
 static Error *read_decimal(PickleInput *input, uint8_t opcode, Pickle **node) {
     char *line, *end;
     TRY(read_line(input, &line));
     if (opcode == OP_INT && (!strcmp(line, "00") || !strcmp(line, "01")))
         return new_number(input, PICKLE_BOOL, line[1] == '1', node);
     errno = 0;
-    Pickle value = {.kind = opcode == OP_FLOAT ? PICKLE_FLOAT : PICKLE_INT};
-    if (opcode == OP_FLOAT)
-        value.number = strtod(line, &end);
-    else
-        value.integer = strtoll(line, &end, 10);
+    int64_t value = strtoll(line, &end, 10);
     if (end == line || (*end && strcmp(end, "L")))
         return error_new("the pickle is damaged: a number is malformed");
-    if (opcode == OP_FLOAT || errno != ERANGE)
-        return new_number(input, value.kind, (uint64_t)value.integer, node);
+    if (errno != ERANGE)
+        return new_number(input, PICKLE_INT, (uint64_t)value, node);
     return convert_big_decimal(input, line, (size_t)(end - line), node);
-}
-
-/* Moves *at past the digits if there are that many. */
-static bool take_hex(const char **at, unsigned digits, uint32_t *value) {
-    char copy[9] = {0};
-    for (unsigned i = 0; i < digits; i++)
-        if (!isxdigit((unsigned char)(copy[i] = (*at)[i])))
-            return false;
-    *value = (uint32_t)strtoul(copy, NULL, 16);
-    *at += digits;
-    return true;
-}
-
-static char *put_utf8(char *out, uint32_t code) {
-    static const uint8_t leads[] = {0, 0xc0, 0xe0, 0xf0};
-    unsigned followers = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-    *out++ = (char)(leads[followers] | code >> 6 * followers);
-    while (followers--)
-        *out++ = (char)(0x80 | (code >> 6 * followers & 0x3f));
-    return out;
-}
-
-/* Latin-1, with \uXXXX and \UXXXXXXXX. */
-static Error *read_escaped_unicode(PickleInput *input, Pickle **node) {
-    char *line;
-    TRY(read_line(input, &line));
-    TRY(new_text(input, PICKLE_STRING, 2 * input->line.length, node));
-    char *out = (char *)(*node)->text;
-    for (const char *at = line; at < line + input->line.length;) {
-        uint32_t code = (uint8_t)*at++;
-        if (code == '\\' && (*at == 'u' || *at == 'U')) {
-            unsigned digits = *at++ == 'u' ? 4 : 8;
-            if (!take_hex(&at, digits, &code) || code > 0x10ffff)
-                return error_new("the pickle is damaged: a string has a bad escape");
-        }
-        out = put_utf8(out, code);
-    }
-    (*node)->count = (uint32_t)(out - (*node)->text);
-    return NULL;
-}
-
-/* The repr of a Python 2 string. */
-static Error *read_quoted_string(PickleInput *input, Pickle **node) {
-    char *line;
-    TRY(read_line(input, &line));
-    size_t length = input->line.length;
-    if (length < 2 || (line[0] != '\'' && line[0] != '"') || line[length - 1] != line[0])
-        return error_new("the pickle is damaged: a string is not quoted");
-    TRY(new_text(input, PICKLE_OLD_STRING, length, node));
-    char *out = (char *)(*node)->text;
-    for (const char *at = line + 1; at < line + length - 1;) {
-        uint32_t code = (uint8_t)*at++;
-        if (code == '\\') {
-            code = (uint8_t)*at++;
-            if (code != 'x')
-                code = code == 'n' ? '\n' : code == 'r' ? '\r' : code == 't' ? '\t' : code;
-            else if (!take_hex(&at, 2, &code))
-                return error_new("the pickle is damaged: a string has a bad escape");
-        }
-        *out++ = (char)code;
-    }
-    (*node)->count = (uint32_t)(out - (*node)->text);
-    return NULL;
 }
 
 Error *pickle_input_global(PickleInput *input, const char *module, const char *name, Pickle **node) {
@@ -267,7 +191,6 @@ Error *pickle_input_value(PickleInput *input, uint8_t opcode, Pickle **node) {
         return read_long(input, opcode == OP_LONG1 ? 1 : 4, node);
     case OP_INT:
     case OP_LONG:
-    case OP_FLOAT:
         return read_decimal(input, opcode, node);
     case OP_SHORT_BINUNICODE:
     case OP_BINUNICODE:
@@ -282,13 +205,12 @@ Error *pickle_input_value(PickleInput *input, uint8_t opcode, Pickle **node) {
         return read_text(input, PICKLE_OLD_STRING, opcode == OP_BINSTRING ? 4 : 1, node);
     case OP_BYTEARRAY8:
         return read_text(input, PICKLE_BYTEARRAY, 8, node);
-    case OP_UNICODE:
-        return read_escaped_unicode(input, node);
-    case OP_STRING:
-        return read_quoted_string(input, node);
     case OP_GLOBAL:
         return read_global(input, node);
     default:
+        if (opcode && strchr(TEXT_OPCODES, opcode))
+            return error_new("the pickle is damaged, or in the text protocol 0, which avgfs does not read; "
+                             "save it with the default pickle_protocol");
         return error_new("the pickle is damaged: opcode 0x%02x is not supported", opcode);
     }
 }

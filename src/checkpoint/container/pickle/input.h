@@ -31,7 +31,7 @@ MUST_USE static inline Error *pickle_input_byte(PickleInput *input, uint8_t *byt
 
 /* Counts memory against PICKLE_GRAPH_BYTES, before it is taken. */
 MUST_USE Error *pickle_input_charge(PickleInput *input, uint64_t size);
-/* Little-endian; or with width 0, a line of digits. */
+/* Little-endian, of 1 to 8 bytes. */
 MUST_USE Error *pickle_input_count(PickleInput *input, unsigned width, uint64_t *value);
 /* The value of an opcode that takes nothing from the stack. Any other opcode is an error. */
 MUST_USE Error *pickle_input_value(PickleInput *input, uint8_t opcode, Pickle **node);

@@ -85,8 +85,6 @@ static Error *set_mark(Machine *machine) {
 static Error *make_container(Machine *machine, PickleKind kind, size_t count) {
     Taken taken = {0};
     TRY(take(machine, count, &taken));
-    if (kind == PICKLE_DICT && taken.count % 2)
-        return damaged("a key has no value");
     TRY(charge_node(machine, kind == PICKLE_TUPLE ? taken.count : 2 * taken.count));
     return push_new(machine, pickle_new_items(machine->arena, kind, (const Pickle **)taken.items, taken.count));
 }
@@ -143,18 +141,13 @@ static Error *make_object(Machine *machine, PickleCall call) {
     return push_object(machine, call, taken.items[0], taken.items[1]);
 }
 
-/* The class is named in the input for INST, and comes first after the mark for OBJ. */
-static Error *make_old_object(Machine *machine, uint8_t opcode) {
+/* An instance of an old-style class of Python 2. The class comes first after the mark. */
+static Error *make_old_object(Machine *machine) {
     Taken taken = {0};
-    Pickle *class = NULL;
     TRY(take(machine, TO_MARK, &taken));
-    if (opcode == OP_INST) {
-        TRY(pickle_input_value(&machine->input, OP_GLOBAL, &class));
-    } else if (taken.count--) {
-        class = *taken.items++;
-    } else {
+    if (!taken.count--)
         return damaged("an object has no class");
-    }
+    const Pickle *class = *taken.items++;
     TRY(charge_node(machine, taken.count));
     const Pickle *arguments = pickle_new_items(machine->arena, PICKLE_TUPLE, (const Pickle **)taken.items, taken.count);
     return push_object(machine, CALL_OLD_CLASS, class, arguments);
@@ -254,11 +247,9 @@ static Error *step(Machine *machine, uint8_t opcode) {
     case OP_TUPLE3:
         return make_container(machine, PICKLE_TUPLE, (size_t)(opcode - OP_TUPLE1) + 1);
     case OP_EMPTY_LIST:
-    case OP_LIST:
-        return make_container(machine, PICKLE_LIST, opcode == OP_LIST ? TO_MARK : 0);
+        return make_container(machine, PICKLE_LIST, 0);
     case OP_EMPTY_DICT:
-    case OP_DICT:
-        return make_container(machine, PICKLE_DICT, opcode == OP_DICT ? TO_MARK : 0);
+        return make_container(machine, PICKLE_DICT, 0);
     case OP_EMPTY_SET:
         return make_container(machine, PICKLE_SET, 0);
     case OP_FROZENSET:
@@ -271,9 +262,6 @@ static Error *step(Machine *machine, uint8_t opcode) {
         return fill_container(machine, PICKLE_DICT, opcode == OP_SETITEMS ? TO_MARK : 2);
     case OP_ADDITEMS:
         return fill_container(machine, PICKLE_SET, TO_MARK);
-    case OP_PERSID:
-        TRY(push_value(machine, OP_UNICODE));
-        return make_container(machine, PICKLE_PERSISTENT, 1);
     case OP_BINPERSID:
         return make_container(machine, PICKLE_PERSISTENT, 1);
     case OP_STACK_GLOBAL:
@@ -284,21 +272,18 @@ static Error *step(Machine *machine, uint8_t opcode) {
         return make_object(machine, CALL_NEW);
     case OP_NEWOBJ_EX:
         return make_object(machine, CALL_NEW_KEYWORDS);
-    case OP_INST:
     case OP_OBJ:
-        return make_old_object(machine, opcode);
+        return make_old_object(machine);
     case OP_BUILD:
         return set_state(machine);
     case OP_MEMOIZE:
         return remember_at(machine, machine->memo.count);
-    case OP_PUT:
     case OP_BINPUT:
     case OP_LONG_BINPUT:
-        return remember(machine, opcode == OP_PUT ? 0 : opcode == OP_BINPUT ? 1 : 4);
-    case OP_GET:
+        return remember(machine, opcode == OP_BINPUT ? 1 : 4);
     case OP_BINGET:
     case OP_LONG_BINGET:
-        return recall(machine, opcode == OP_GET ? 0 : opcode == OP_BINGET ? 1 : 4);
+        return recall(machine, opcode == OP_BINGET ? 1 : 4);
     default:
         return push_value(machine, opcode);
     }
