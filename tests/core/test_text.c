@@ -73,7 +73,7 @@ START_TEST(python_s_json_is_read) {
     ck_assert(json_get(root, "b")->valuedouble == -INFINITY);
     ck_assert_str_eq(json_get_string(root, "c"), "NaN \xef\xbf\xbd\xf0\x9f\x98\x80");
     AUTO(error) Error *error = json_parse(arena, span("[1]\n x"), &root);
-    ck_assert_str_eq(error_message(error), "not valid JSON at line 2, column 2");
+    ck_assert_str_eq(error_message(error), "not UTF-8 JSON at line 2, column 2");
 }
 END_TEST
 
@@ -86,6 +86,10 @@ START_TEST(an_edit_keeps_every_other_byte) {
     ck_assert_ptr_null(json_set_member(arena, span("{}"), "a", "2", &edited));
     ck_assert_ptr_null(json_set_member(arena, edited, "b", "3", &edited));
     ck_assert_str_eq(edited.start, "{\n  \"a\": 2,\n  \"b\": 3}");
+    ck_assert_ptr_null(json_set_member(arena, span("\xef\xbb\xbf\r\n{\"a\":1}"), "a", "2", &edited));
+    ck_assert_str_eq(edited.start, "\xef\xbb\xbf\r\n{\"a\":2}");
+    AUTO(error) Error *error = json_set_member(arena, span("// mine\n{}"), "a", "2", &edited);
+    ck_assert_str_eq(error_message(error), "not UTF-8 JSON at line 1, column 1");
 }
 END_TEST
 

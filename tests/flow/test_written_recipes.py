@@ -57,15 +57,14 @@ def test_a_syntax_error_gives_line_and_column(recipe, refused):
 @pytest.mark.parametrize(
     ("text", "says"),
     [
-        ('{"sources": ["a",\n]}', "last comma"),
-        ('{"sources": ["a"],\n}\n', "last comma"),
-        ('// mine\n{"sources": ["a"]}', "no comments"),
-        ("", "empty"),
+        ('{"sources": ["a",\n]}', "line 2"),
+        ('// mine\n{"sources": ["a"]}', "line 1, column 1"),
+        ("", "line 1, column 1"),
     ],
 )
-def test_common_slips_are_named(recipe, refused, text, says):
+def test_what_is_not_json_is_refused_with_the_place(recipe, refused, text, says):
     recipe.write_text(text)
-    refused(recipe, says=says)
+    refused(recipe, says=[recipe, "not UTF-8 JSON", says])
 
 
 @pytest.mark.parametrize(
@@ -88,6 +87,6 @@ def test_mistakes_are_named(recipe, refused, content, status, says):
     refused(write_json(recipe, content), status=status, says=says)
 
 
-def test_utf16_is_named(recipe, refused):
+def test_utf16_is_refused(recipe, refused):
     recipe.write_text(json.dumps({"sources": SOURCES}), encoding="utf-16")
-    refused(recipe, says="UTF-8")
+    refused(recipe, says="not UTF-8 JSON at line 1")

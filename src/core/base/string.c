@@ -68,7 +68,7 @@ bool string_to_count(const char *string, int64_t *value) {
     return true;
 }
 
-static size_t utf8_decode(const char *string, uint32_t *code) {
+size_t utf8_decode(const char *string, uint32_t *code) {
     static const uint32_t smallest[] = {0, 0, 0x80, 0x800, 0x10000};
     const unsigned char *bytes = (const unsigned char *)string;
     *code = bytes[0];
@@ -83,11 +83,6 @@ static size_t utf8_decode(const char *string, uint32_t *code) {
     }
     bool is_surrogate = *code >= 0xd800 && *code <= 0xdfff;
     return *code < smallest[length] || *code > 0x10ffff || is_surrogate ? 0 : length;
-}
-
-size_t utf8_sequence(const char *string) {
-    uint32_t code;
-    return utf8_decode(string, &code);
 }
 
 size_t utf8_printable(const char *string) {

@@ -35,9 +35,9 @@ int string_compare_natural(const char *a, const char *b);
 bool string_to_count(const char *string, int64_t *value);
 /* Decodes %XX in place. False for a bad escape, or one of NUL. */
 bool string_unescape_percents(char *string);
-/* The length of the valid UTF-8 sequence that starts the string, or 0. */
-size_t utf8_sequence(const char *string);
-/* As utf8_sequence, but 0 also for a character that controls a terminal. */
+/* The length of the valid UTF-8 sequence that starts the string, or 0. code is its character. */
+size_t utf8_decode(const char *string, uint32_t *code);
+/* That length, but 0 also for a character that controls a terminal. */
 size_t utf8_printable(const char *string);
 /* For people: "1.5 GiB". */
 const char *size_to_string(Arena *arena, uint64_t bytes);

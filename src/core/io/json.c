@@ -9,32 +9,13 @@
 /* A node of cJSON's costs about 100 bytes, however short its text. */
 #define MAX_VALUES 4000000
 
-Span json_skip_mark(Span text) {
-    bool has_mark = text.length >= 3 && !memcmp(text.start, "\xef\xbb\xbf", 3);
-    return has_mark ? (Span){text.start + 3, text.length - 3} : text;
-}
-
-static const char *likely_cause(Span text, const char *at) {
-    if (!text.length)
-        return ": it is empty";
-    if (at < text.start + text.length && (*at == '/' || *at == '#'))
-        return ": JSON has no comments";
-    /* cJSON stops at the bracket, or just after it. */
-    bool has_closed = at < text.start + text.length && (*at == '}' || *at == ']');
-    while (at > text.start && at[-1] && strchr(" \t\r\n}]", at[-1])) {
-        at--;
-        has_closed |= *at == '}' || *at == ']';
-    }
-    return has_closed && at > text.start && at[-1] == ',' ? ": nothing follows the last comma" : "";
-}
-
 Error *json_syntax_error(Span text, const char *at) {
     size_t line = 1, column = 1;
     for (const char *scan = text.start; scan < at; scan++) {
         line += *scan == '\n';
         column = *scan == '\n' ? 1 : column + ((*scan & 0xc0) != 0x80);
     }
-    return error_new("not valid JSON at line %zu, column %zu%s", line, column, likely_cause(text, at));
+    return error_new("not UTF-8 JSON at line %zu, column %zu", line, column);
 }
 
 typedef struct {
@@ -112,9 +93,7 @@ Error *json_parse(Arena *arena, Span text, const cJSON **root) {
     static pthread_mutex_t one_at_a_time = PTHREAD_MUTEX_INITIALIZER;
     if (text.length > MAX_JSON_BYTES)
         return error_new("more than the limit of 100 MB of JSON");
-    if (text.length >= 2 && (!memcmp(text.start, "\xff\xfe", 2) || !memcmp(text.start, "\xfe\xff", 2)))
-        return error_new("it is UTF-16 text; save it as UTF-8");
-    Repair repair = {arena, json_skip_mark(text), NULL};
+    Repair repair = {arena, text, NULL};
     TRY(repair_text(&repair));
     text = (Span){repair.edited ? repair.edited : repair.original.start, repair.original.length};
 

@@ -31,7 +31,6 @@ MUST_USE Error *json_find_member(Arena *arena, Span object, const char *key, Spa
 /* The object's text with one member's value replaced by JSON text, or added; all else is kept byte for byte. */
 MUST_USE Error *json_set_member(Arena *arena, Span object, const char *key, const char *value, Span *edited);
 
-Span json_skip_mark(Span text);
 MAKES_ERROR Error *json_syntax_error(Span text, const char *at);
 
 void json_quote(Text *text, const char *string);

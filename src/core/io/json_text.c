@@ -73,11 +73,25 @@ static Error *decode_key(Arena *arena, Span quoted, const char **key) {
     return NULL;
 }
 
+/* What may stand before the brace is for cJSON to say, so it is shown that with a short value. */
+static Error *enter_object(Span object, Cursor *cursor) {
+    const char *brace = object.length ? memchr(object.start, '{', object.length) : NULL;
+    if (!brace)
+        return json_syntax_error(object, object.start);
+    *cursor = (Cursor){brace + 1, object.start + object.length};
+    if (brace == object.start)
+        return NULL;
+    AUTO(arena) Arena *scratch = arena_new();
+    Text lead = {.arena = scratch};
+    text_append(&lead, object.start, (size_t)(brace - object.start));
+    text_add(&lead, "{}");
+    const cJSON *empty;
+    return json_parse(scratch, (Span){lead.data, lead.length}, &empty);
+}
+
 Error *json_each_member(Arena *arena, Span object, JsonMemberVisitor visit, void *context) {
-    object = json_skip_mark(object);
-    Cursor cursor = {object.start, object.start + object.length};
-    if (!take(&cursor, '{'))
-        return json_syntax_error(object, cursor.at);
+    Cursor cursor = {0};
+    TRY(enter_object(object, &cursor));
     for (bool is_first = true; !take(&cursor, '}'); is_first = false) {
         if ((!is_first && !take(&cursor, ',')) || peek(&cursor) != '"')
             return json_syntax_error(object, cursor.at);
@@ -139,13 +153,6 @@ Error *json_set_member(Arena *arena, Span object, const char *key, const char *v
     return NULL;
 }
 
-static uint32_t code_point(const char *sequence, size_t length) {
-    uint32_t code = (unsigned char)sequence[0] & (length == 1 ? 0x7fU : 0x7fU >> length);
-    for (size_t i = 1; i < length; i++)
-        code = code << 6 | ((unsigned char)sequence[i] & 0x3fU);
-    return code;
-}
-
 void json_quote(Text *text, const char *string) {
     text_add(text, "\"");
     while (*string) {
@@ -155,11 +162,12 @@ void json_quote(Text *text, const char *string) {
         text_append(text, start, (size_t)(string - start));
         if (!*string)
             break;
-        size_t length = utf8_sequence(string);
+        uint32_t code;
+        size_t length = utf8_decode(string, &code);
         if (*string == '"' || *string == '\\')
             text_format(text, "\\%c", *string);
         else
-            text_format(text, "\\u%04x", length ? code_point(string, length) : 0xfffd);
+            text_format(text, "\\u%04x", length ? code : 0xfffd);
         string += length ? length : 1;
     }
     text_add(text, "\"");

@@ -25,8 +25,10 @@ bool recipe_file_recognise(const char *path) {
     /* A safetensors file may start with "{" too, but as the low byte of a number whose high bytes are NUL. */
     if (length <= 0 || strlen(head) != (size_t)length)
         return string_ends(path, ".json");
-    const char *text = json_skip_mark((Span){head, (size_t)length}).start;
-    return text[strspn(text, " \t\r\n")] == '{' || string_ends(path, ".json");
+    const char *text = head;
+    while (*text && (*text <= ' ' || *text > '~'))
+        text++;
+    return *text == '{' || string_ends(path, ".json");
 }
 
 typedef struct {

@@ -188,8 +188,9 @@ static Error *check_writable(const Output *output, const char *name) {
     if (!dtype_names[dtype] && !(dtype == DTYPE_F4_X2 && mix_rank(output->mix)))
         return error_new("safetensors has no dtype for %s", output->mix ? dtype_info(dtype)->name : "it");
     const char *at = name;
-    while (*at && utf8_sequence(at))
-        at += utf8_sequence(at);
+    uint32_t code;
+    for (size_t length; (length = utf8_decode(at, &code));)
+        at += length;
     return *at || string_equal(name, METADATA) ? error_new("safetensors does not allow this name") : NULL;
 }
 
