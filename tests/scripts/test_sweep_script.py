@@ -193,3 +193,13 @@ def test_numbers_in_the_views_own_path_are_no_score(sweep, view):
     plain = sweep("--min", view, "@last:1", "@last:2", *SCORE)
     chatty = sweep("--min", view, "@last:1", "@last:2", "--", "sh", "-c", "./score.sh {}; echo finished {}")
     assert ranking(chatty.stdout) == ranking(plain.stdout) == [("@last:2", 0.25), ("@last:1", 2)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_results_in_another_encoding_are_refused_and_kept(sweep, view, tmp_path, encoding):
+    sweep(*SAVED, view, "@pick:0", *SCORE)
+    saved = (tmp_path / "r.tsv").read_text().encode(encoding)
+    (tmp_path / "r.tsv").write_bytes(saved)
+    message = sweep(*SAVED, view, "@last:2", *SCORE, status=1).stderr
+    assert "r.tsv" in message and "UTF-8" in message
+    assert (tmp_path / "r.tsv").read_bytes() == saved
