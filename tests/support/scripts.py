@@ -14,7 +14,7 @@ FOLDER = driver.REPOSITORY / "mount-scripts"
 def run_script(name, *args, cwd, status=0):
     """$SCRIPT_PYTHON chooses another Python, such as the oldest that the scripts support."""
     __tracebackhide__ = True
-    command = [os.environ.get("SCRIPT_PYTHON", sys.executable), "-S", FOLDER / name, *map(str, args)]
+    command = [os.environ.get("SCRIPT_PYTHON", sys.executable), FOLDER / name, *map(str, args)]
     environment = {**os.environ, "AVGFS": str(driver.AVGFS)}
     result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=60)
     assert result.returncode == status, f"{command} exited {result.returncode}:\n{result.stderr}"
