@@ -1,83 +1,99 @@
-"""The manual's commands are run, and its lists of options are whole."""
+"""The manual's examples are run, and its lists of options are whole. support/manual.py says how to add an example."""
 
+import importlib
 import json
 import os
+import pkgutil
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-import lightning.pytorch.callbacks
 import pytest
-import torch
 import transformers
 
-from checkpoints import load, write_json
-from compare import assert_same, linked_paths
-from driver import AVGFS, REPOSITORY, detach, is_mounted, run
-from hf_models import save_all, tiny_model
-from lightning_runs import Regressor, fit
-from nemo_archives import WEIGHTS, read_nemo, write_nemo
+import manual
+import manual_inputs
+import manual_pages
+from checkpoints import write_json
+from compare import linked_paths
+from driver import AVGFS, REPOSITORY, detach, run
+from hf_models import save_all
 from oracle import average_states
+from scripts import mounts_below
 
 COMMANDS = ["mount", "exec", "export", "plan", "unmount"]
+PAGE_MODULES = {module.name for module in pkgutil.iter_modules(manual_pages.__path__)}
 
-# Stands in for programs that are too large to install. It fails unless it was handed a model.
-STAND_IN = """#!/bin/sh
-for word; do
-    path=${word#pretrained=}
-    path=${path%%,*}
-    [ -f "${path%%:/model*}/model.safetensors" ] && exec echo "$0 scored 0.5"
-done
-exit 1
-"""
+
+def module_name(page):
+    return re.sub(r"\W", "_", page.name.removesuffix(".md").lower())
 
 
 @pytest.fixture
-def workspace(tmp_path, monkeypatch):
+def follow(tmp_path, monkeypatch):
+    """follow(examples, names) runs examples in an empty folder, where the programs under test are on the PATH."""
+
+    def run_examples(examples, names):
+        manual_inputs.write_missing("\n".join(example.code for example in examples if example.language != "text"))
+        for example in examples:
+            print(f"{example.place}:\n{example.code}")
+            manual.RUNNERS[example.language](example.code, names)
+
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "bin").mkdir()
-    for name in ("lm_eval", "apptainer", "docker"):
-        (tmp_path / "bin" / name).write_text(STAND_IN)
-        (tmp_path / "bin" / name).chmod(0o755)
-    folders = [tmp_path / "bin", AVGFS.parent, REPOSITORY / "mount-scripts", Path(sys.executable).parent]
+    folders = [tmp_path / "bin", REPOSITORY / "mount-scripts", Path(sys.executable).parent]
     monkeypatch.setenv("PATH", os.pathsep.join([*map(str, folders), os.environ["PATH"]]))
-    yield [load(folder) for folder in save_all(tmp_path / "run", map(tiny_model, range(4)))]
-    if is_mounted(tmp_path / "mnt"):
-        detach(tmp_path / "mnt")
-
-
-def follow_page(page, **names):
-    """Runs the page's fenced blocks in order. Indented blocks are output, or not for here."""
-    blocks = re.findall(r"^```(sh|python)\n(.*?)^```", (REPOSITORY / page).read_text(), re.MULTILINE | re.DOTALL)
-    for language, code in blocks:
-        if language == "sh":
-            subprocess.run(["bash", "-ec", code], check=True, timeout=100)
-        else:
-            exec(code, names)
-    assert blocks and not is_mounted("mnt")
-    return names
+    monkeypatch.setenv("AVGFS", str(AVGFS))
+    yield run_examples
+    for point in mounts_below(tmp_path):
+        detach(point)
 
 
 @pytest.mark.unsanitized
-def test_the_readme(workspace):
-    follow_page("README.md")
-    assert_same(load("soup"), average_states(workspace[-2:]))
+@pytest.mark.parametrize("page", manual.PAGES, ids=module_name)
+def test_examples(page, follow):
+    name, names = module_name(page), {}
+    module = importlib.import_module(f"manual_pages.{name}") if name in PAGE_MODULES else None
+    if hasattr(module, "prepare"):
+        module.prepare(names)
+    follow([example for example in manual.examples(page) if example.when == "always"], names)
+    if hasattr(module, "check"):
+        module.check(names)
 
 
-@pytest.mark.unsanitized
-def test_the_cookbook(workspace):
-    folder = Path("lightning_logs/version_0/checkpoints")
-    fit(3, [lightning.pytorch.callbacks.ModelCheckpoint(folder, save_top_k=-1, save_last=True)])
-    states = [torch.load(path, weights_only=False)["state_dict"] for path in sorted(folder.glob("epoch*"))]
-    for name, state in zip(["first.nemo", "second.nemo"], states):
-        write_nemo(Path(name), {WEIGHTS: state})
-    names = follow_page("docs/cookbook.md", MyModule=Regressor)
-    assert_same(names["wide"].state_dict(), average_states(workspace[-2:]))
-    assert_same(load("final"), average_states(workspace[-3:]))
-    assert_same(dict(names["model"].state_dict()), average_states(states[-2:]))
-    assert_same(names["weights"], average_states(states[-2:]))
-    assert_same(dict(read_nemo(Path("model-averaged.nemo"))[WEIGHTS]), average_states(states))
+@pytest.mark.opt_in
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    "page", [page for page in manual.PAGES if "example: opt-in" in page.read_text()], ids=module_name
+)
+def test_slow_examples(page, follow):
+    """These make their own inputs."""
+    Path("run").mkdir()
+    Path("docs").symlink_to(REPOSITORY / "docs")
+    follow([example for example in manual.examples(page) if example.when == "opt-in"], {})
+
+
+def test_each_page_module_has_its_page():
+    assert PAGE_MODULES <= set(map(module_name, manual.PAGES))
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("a.md", "A\n\n    avgfs --no-such-option\n"),
+        ("a.md", "- A\n  ```sh\n  avgfs --no-such-option | cat\n  true\n  ```\n"),
+        ("a.md", "```console\n$ avgfs --no-such-option\noutput\n```\n"),
+        ("a.md", "```\navgfs -V\n```\n"),
+        ("a.md", "```text\navgfs -V\n```\n"),
+        ("a.md", "<!-- example: not run -->\n```sh\navgfs -V\n```\n"),
+        ("a.1", ".SH EXAMPLES\n.EX\navgfs \\-\\-no\\-such\\-option\n.EE\n"),
+        ("a.5", '.SH KEYS\n.nf\n{"sources": ["absent"]}\n.fi\n'),
+    ],
+)
+def test_a_broken_or_unmarked_example_fails(follow, name, text):
+    Path(name).write_text(text)
+    with pytest.raises((AssertionError, subprocess.CalledProcessError)):
+        follow(manual.examples(Path(name)), {})
 
 
 def listed_options():

@@ -1,0 +1,77 @@
+"""The checkpoints and programs that the manual's examples take for granted. Each is made if a page names it."""
+
+import functools
+import re
+from pathlib import Path
+
+import peft
+
+from checkpoints import write_json
+from driver import AVGFS
+from hf_models import tiny_model
+from oracle import average_states
+
+STEPS = range(1000, 10001, 1000)
+MODELS = ["base", "tuned", "math", "code", "chat", "seed1", "seed2", "seed3"]
+ADAPTERS = ["lora1", "lora2", "lora3", "math-lora", "code-lora"]
+SCORERS = ["eval.py", "evaluate.py", "eval.sh", "bin/lm_eval", "bin/apptainer", "bin/docker"]
+
+# Stands in for evaluations, and for programs that are too large to install. It fails unless it was handed a model.
+SCORER = """#!/usr/bin/env python
+import os, re, sys
+paths = [re.sub(r"^.*?=|,.*|:/model.*", "", word) for word in sys.argv[1:]]
+(model,) = [path for path in paths if os.path.isfile(path + "/model.safetensors")]
+with open("scored", "a") as log:
+    print(model, file=log)
+print("acc=0.5")
+"""
+# Examples are often alternatives, so a later mount at mnt replaces the earlier one.
+REMOUNTING_AVGFS = f"""#!/bin/sh
+for last; do :; done
+if [ "$last" = mnt ] && [ "$1" != unmount ] && [ -e mnt/.avgfs ]; then '{AVGFS}' unmount --lazy mnt; fi
+exec '{AVGFS}' "$@"
+"""
+
+model = functools.cache(tiny_model)
+
+
+def write_program(path, text):
+    path = Path(path)
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(text)
+    path.chmod(0o755)
+
+
+def write_run(folder):
+    for seed, step in enumerate(STEPS):
+        checkpoint = Path(folder, f"checkpoint-{step}")
+        model(seed).save_pretrained(checkpoint)
+        state = {"global_step": step, "log_history": [{"step": step, "eval_loss": 1 / step}]}
+        write_json(checkpoint / "trainer_state.json", state)
+
+
+def run_average(last):
+    return average_states([model(seed).state_dict() for seed in range(len(STEPS))][-last:])
+
+
+def write_model(name):
+    model(MODELS.index(name)).save_pretrained(name)
+
+
+def write_adapter(name):
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(tiny_model(ADAPTERS.index(name)), config).save_pretrained(name)
+
+
+WRITERS = {"run": write_run, "runs/llm": write_run} | dict.fromkeys(MODELS, write_model)
+WRITERS |= dict.fromkeys(ADAPTERS, write_adapter)
+
+
+def write_missing(code):
+    write_program("bin/avgfs", REMOUNTING_AVGFS)
+    for name in SCORERS:
+        if not Path(name).exists():
+            write_program(name, SCORER)
+    for name, write in WRITERS.items():
+        if re.search(rf"(?<![\w-]){name}(?![\w-])", code) and not Path(name).exists():
+            write(name)
