@@ -29,7 +29,9 @@ static Error *add_slot(Pairing *pairing, Exposed exposed, size_t source, bool is
     if (planner->slots.count >= MAX_TENSORS)
         return error_new("the sources together have more than the limit of 1,000,000 tensors");
     Slot *slot = NEW(planner->scratch, Slot);
-    *slot = (Slot){exposed, NEW_ARRAY(planner->scratch, const Entry *, planner->source_count), is_added};
+    *slot = (Slot){.exposed = exposed,
+                   .entries = NEW_ARRAY(planner->scratch, const Entry *, planner->source_count),
+                   .is_added = is_added};
     slot->entries[source] = exposed.entry;
     VEC_PUSH(planner->scratch, &planner->slots, slot);
     if (exposed.role != ROLE_WEIGHT)

@@ -123,6 +123,7 @@ static Error *make(Planner *planner, const Catalog *assets, bool single_file) {
     TRY(decide_fates(planner));
     TRY(check_quantisation(planner));
     TRY(check_companions(planner, assets));
+    TRY(planner_refusal(planner));
     if (planner->is_blend)
         add_warnings(planner);
     suggest_root(planner);

@@ -21,7 +21,10 @@ typedef struct {
     Exposed exposed;
     const Entry **entries;
     bool is_added;
+    bool is_kept, is_dropped; /* by the options */
 } Slot;
+
+typedef struct Refusal Refusal;
 
 typedef struct {
     Arena *arena, *scratch;
@@ -35,6 +38,7 @@ typedef struct {
     VEC(Slot *) slots;
     Map weights_by_id;
     uint64_t compared_bytes;
+    Refusal *refusal;    /* NULL while nothing is refused */
     Error *read_failure; /* of a config that was only being consulted */
 } Planner;
 
@@ -48,6 +52,25 @@ static inline double planner_weight(const Planner *planner, size_t source) {
 
 #define WARN(planner, ...) \
     VEC_PUSH((planner)->arena, &(planner)->plan->warnings, arena_format((planner)->arena, __VA_ARGS__))
+
+/* One reason not to average the sources. The plan goes on, so that a single refusal can list them all. */
+typedef struct {
+    const char *heading;       /* mismatches are grouped by it: "These tensors differ in shape" */
+    const Slot *slot;          /* the tensor, if it is about one */
+    const char *subject;       /* a setting or a file; NULL for the slot's id */
+    const char *const *values; /* for each source, what it has, or NULL. May itself be NULL */
+    const char *advice;        /* a sentence, shown once under the group; or NULL */
+    /* What settles it. keep and drop need no value where there is a slot. Otherwise NULL means that no option helps. */
+    OptionId option;
+    const char *value;
+} Mismatch;
+
+/* The strings are copied. */
+void planner_refuse(Planner *planner, Mismatch mismatch);
+/* NULL if nothing was refused. */
+MUST_USE Error *planner_refusal(Planner *planner);
+/* A pattern for keep or drop that matches only this name. */
+const char *pattern_of_name(Arena *arena, const char *name);
 
 /* Ids go to id_arena. *has_root says whether a root option, if any, matched. */
 MUST_USE Error *expose(Arena *arena, Arena *id_arena, const Catalog *catalog, const Options *options,

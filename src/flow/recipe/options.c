@@ -204,6 +204,8 @@ static const Row rows[OPTION_COUNT] = {
         parse_ints, 0, NULL},
     [OPTION_MISSING] = {{"missing", "error|present", "tensors that some sources lack (default: error)", 0},
         parse_second_choice, AT(missing_present), NULL},
+    [OPTION_RESIZED] = {{"resized", "error|present", "tensors with more rows in some sources (default: error)", 0},
+        parse_second_choice, AT(resized_present), NULL},
     [OPTION_KEEP] = {{"keep", "GLOB", "take these tensors from the template, unaveraged", OPTION_REPEATS},
         parse_text, 0, "a pattern"},
     [OPTION_DROP] = {{"drop", "GLOB", "leave these tensors out", OPTION_REPEATS},

@@ -17,6 +17,7 @@ typedef enum {
     OPTION_NO_NORMALIZE,
     OPTION_INTS,
     OPTION_MISSING,
+    OPTION_RESIZED,
     OPTION_KEEP,
     OPTION_DROP,
     OPTION_ROOT,
@@ -79,7 +80,7 @@ typedef struct {
     Weighting weighting;
     bool no_normalize;
     IntsMode ints;
-    bool missing_present, bare, hide_train_state;
+    bool missing_present, resized_present, bare, hide_train_state;
     int64_t template;
     const char *format, *name, *layout, *cpu;
     DType dtype;

@@ -62,7 +62,7 @@ static Error *check_typed_order(Arena *arena, const SourceSet *set, const Candid
         text_add(&sources, " ");
         text_shell_word(&sources, candidate->label);
     }
-    if (!command->head)
+    if (command->is_recipe || !command->head)
         return error_hint(error, "Give each source in the recipe its own \"weight\", or list them in this order:\n %s",
                           sources.data);
     return error_hint(error, "Give the sources in recipe order, with the weights that you mean:\n  %s%s%s%s",
@@ -106,7 +106,7 @@ static Error *settle_divisor(Recipe *recipe) {
 
 Error *recipe_make(Arena *arena, Reading *reading, const SourceSet *set, const Options *options, const Command *command,
                    Recipe *recipe) {
-    *recipe = (Recipe){.options = *options};
+    *recipe = (Recipe){.options = *options, .command = command};
     Candidates chosen;
     TRY(recipe_select(arena, reading, set, options, &chosen, &recipe->warnings));
     const Weighting *weighting = &options->weighting;

@@ -3,6 +3,7 @@
 
 #include "core/io/json.h"
 #include "flow/recipe/options.h"
+#include "flow/source/command.h"
 #include "flow/source/source.h"
 
 typedef struct {
@@ -18,12 +19,8 @@ typedef struct {
     double divisor;
     bool has_fixed_divisor; /* else each mix is divided by the sum of its own weights */
     Strings warnings;
+    const Command *command; /* for refusals; NULL where nothing was typed */
 } Recipe;
-
-/* The command around its sources, to print again if a list of weights may have been meant in another order. */
-typedef struct {
-    const char *head, *tail; /* NULL where the sources come from a recipe file */
-} Command;
 
 /* The arena holds the chosen sources open. command is NULL where nothing was typed. */
 MUST_USE Error *recipe_make(Arena *arena, Reading *reading, const SourceSet *set, const Options *options,

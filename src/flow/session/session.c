@@ -8,6 +8,7 @@
 static Error *read_arguments(Session *session) {
     const SessionRequest *request = session->request;
     Options from_file = {0};
+    session->command = (Command){request->command_head, request->command_tail, request->sources, false};
     FOR_EACH (source, request->sources) {
         if (!recipe_file_recognise(*source)) {
             VEC_PUSH(session->arena, &session->search.wanted, (Wanted){*source, NO_STEP, NULL});
@@ -15,7 +16,7 @@ static Error *read_arguments(Session *session) {
         }
         if (request->sources.count > 1)
             return error_usage("%s: a JSON file is taken for a recipe, and a recipe must be the only source", *source);
-        session->is_from_file = true;
+        session->command.is_recipe = true;
         TRY(recipe_file_read(session->arena, *source, &session->search, &from_file));
         VEC_PUSH(session->arena, &session->other_paths, path_absolute(session->arena, *source));
     }
@@ -33,13 +34,9 @@ static Error *make_engine(Session *session) {
 }
 
 static Error *open_root(Session *session) {
-    const SessionRequest *request = session->request;
     TRY(sources_find(&session->search, NULL, &session->set));
-    if (!session->search.follow) {
-        Command command =
-            session->is_from_file ? (Command){0} : (Command){request->command_head, request->command_tail};
-        return view_make(&session->setting, 0, session->set, &session->options, &command, &session->root);
-    }
+    if (!session->search.follow)
+        return view_make(&session->setting, 0, session->set, &session->options, &session->command, &session->root);
     /* So that what was finished before the mount is there when the mount answers. */
     if (session->set->has_unsettled) {
         SourceSet *settled;

@@ -16,7 +16,7 @@ struct Session {
     const SessionRequest *request;
     Options options; /* the recipe file's, with the command line's on top */
     Search search;
-    bool is_from_file;
+    Command command;
     Strings other_paths; /* the recipe file and the assets */
     ViewSetting setting;
     View *root;

@@ -1,0 +1,14 @@
+/* What the user typed, kept so that a refusal can end with a command that works. */
+#pragma once
+
+#include "core/base/arena.h"
+
+typedef struct {
+    const char *head, *tail; /* before and after the sources, quoted for a shell */
+    Strings sources;
+    bool is_recipe; /* the one source is a recipe file */
+} Command;
+
+/* Adds a last line: the command again, with further options, which are quoted for a shell. Where command is NULL, as
+ * for a view by path, or too long to print, that line names the options alone. */
+MAKES_ERROR Error *command_hint(Error *error, const Command *command, const char *options);
