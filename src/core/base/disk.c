@@ -7,12 +7,44 @@
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/stat.h>
+#include <sys/sysmacros.h>
 #include <unistd.h>
 
 void descriptor_cleanup(const int *descriptor) {
     if (*descriptor >= 0)
         close(*descriptor);
+}
+
+static struct timespec to_timespec(struct statx_timestamp time) {
+    return (struct timespec){time.tv_sec, time.tv_nsec};
+}
+
+int disk_stat(int folder, const char *path, int flags, struct stat *status) {
+    struct statx found;
+    flags |= AT_STATX_FORCE_SYNC | (folder == AT_FDCWD ? 0 : AT_EMPTY_PATH);
+    if (statx(folder, path, flags, STATX_BASIC_STATS, &found) != 0)
+        return -1;
+    *status = (struct stat){.st_dev = makedev(found.stx_dev_major, found.stx_dev_minor),
+                            .st_ino = found.stx_ino,
+                            .st_mode = found.stx_mode,
+                            .st_nlink = found.stx_nlink,
+                            .st_uid = found.stx_uid,
+                            .st_gid = found.stx_gid,
+                            .st_size = (off_t)found.stx_size,
+                            .st_blocks = (blkcnt_t)found.stx_blocks,
+                            .st_mtim = to_timespec(found.stx_mtime),
+                            .st_ctim = to_timespec(found.stx_ctime)};
+    return 0;
+}
+
+int disk_open(int folder, const char *path) {
+    int flags = O_RDONLY | O_CLOEXEC | O_NOCTTY, file = openat(folder, path, flags | O_NONBLOCK);
+    while (file < 0 && (errno == EWOULDBLOCK || errno == EINTR)) {
+        file = openat(folder, path, flags);
+        if (errno != EINTR)
+            break;
+    }
+    return file;
 }
 
 const char *disk_resolve(Arena *arena, const char *path) {
@@ -36,7 +68,7 @@ Strings disk_list(Arena *arena, const char *folder) {
 }
 
 Error *disk_read(int folder, const char *name, Text *text) {
-    AUTO(descriptor) int file = openat(folder, name, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    AUTO(descriptor) int file = disk_open(folder, name);
     char buffer[16384];
     ssize_t length = -1;
     while (file >= 0 && (length = read(file, buffer, sizeof buffer)) > 0)

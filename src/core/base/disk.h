@@ -3,8 +3,16 @@
 
 #include "core/base/text.h"
 
+#include <sys/stat.h>
+
 /* AUTO(descriptor) closes one that is not negative. */
 void descriptor_cleanup(const int *descriptor);
+
+/* As fstatat, but a network filesystem asks its server and not its cache. An empty path means the descriptor itself.
+ * A client may remember that a name is absent until this is called on the folder. */
+int disk_stat(int folder, const char *path, int flags, struct stat *status);
+/* For reading, or -1. Waits for the holder of a lease, as a file server is, but not for the writer of a named pipe. */
+int disk_open(int folder, const char *path);
 
 /* Absolute, with the links resolved in as much of it as exists. */
 const char *disk_resolve(Arena *arena, const char *path);
