@@ -2,13 +2,16 @@
 #include "front/fuse/channel.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <linux/fuse.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { MAX_WORKERS = 256, BACKGROUND_REQUESTS = 64, OPCODE_STATX = 52, STALL_MICROSECONDS = 2000 };
+/* Requests that wait for a hung source keep their workers and their places in the kernel's queue. */
+enum { MAX_WORKERS = 512, BACKGROUND_REQUESTS = 256 };
+enum { OPCODE_STATX = 52, STALL_MICROSECONDS = 2000 };
 
 /* More running workers than CPUs only preempt one another. So the rest are spares, which step in when all the others
  * are held up: by a disk, by a block that another computes, or by a new view. */
@@ -114,14 +117,46 @@ static void *run_worker(void *workers) {
     return NULL;
 }
 
+/* Without memory libfuse turns the kernel away, and says nothing to its caller. */
+static int process_init(struct fuse_session *fuse, const struct fuse_buf *request) {
+    errno = 0;
+    fuse_session_process_buf(fuse, request);
+    return errno == ENOMEM ? ENOMEM : fuse_session_exited(fuse) ? EPROTO : 0;
+}
+
+/* Unless the first reply says otherwise, one slow look-up holds up all others in its folder. Not every libfuse can say
+ * so, and its reply therefore passes through a pipe to be amended. */
+static int amend_init(struct fuse_session *fuse, const struct fuse_buf *request, int kernel, const int ends[2]) {
+    struct {
+        struct fuse_out_header header;
+        struct fuse_init_out body;
+        char later_fields[256];
+    } reply = {0};
+    if (dup3(ends[1], fuse_session_fd(fuse), O_CLOEXEC) < 0)
+        return errno;
+    int number = process_init(fuse, request);
+    ssize_t length = read(ends[0], &reply, sizeof reply);
+    reply.body.flags |= FUSE_PARALLEL_DIROPS;
+    if (dup3(kernel, fuse_session_fd(fuse), O_CLOEXEC) < 0 || (length > 0 && write(kernel, &reply, length) < 0))
+        return errno;
+    return number;
+}
+
 static int answer_first_request(struct fuse_session *fuse, struct fuse_buf *request) {
     int result = receive(fuse, request);
     if (result <= 0)
         return result ? -result : ENODEV;
-    /* Without memory libfuse turns the kernel away, and says nothing to its caller. */
-    errno = 0;
-    fuse_session_process_buf(fuse, request);
-    return errno == ENOMEM ? ENOMEM : fuse_session_exited(fuse) ? EPROTO : 0;
+    int ends[2], kernel = fcntl(fuse_session_fd(fuse), F_DUPFD_CLOEXEC, 0);
+    if (kernel < 0)
+        return errno;
+    int number = pipe2(ends, O_CLOEXEC | O_NONBLOCK) ? errno : 0;
+    if (!number) {
+        number = amend_init(fuse, request, kernel, ends);
+        close(ends[0]);
+        close(ends[1]);
+    }
+    close(kernel);
+    return number;
 }
 
 static void join_workers(Workers *workers) {
@@ -138,7 +173,7 @@ int channel_serve(struct fuse_session *fuse, size_t cpus, size_t worker_limit, v
     Workers *workers = malloc(sizeof *workers);
     if (!workers)
         return ENOMEM;
-    size_t limit = worker_limit ? worker_limit : 2 * cpus + 6;
+    size_t limit = worker_limit ? worker_limit : MAX_WORKERS;
     *workers = (Workers){.fuse = fuse,
                          .cpus = cpus,
                          .watch = PTHREAD_MUTEX_INITIALIZER,
