@@ -8,6 +8,7 @@ import pytest
 pytest.register_assert_rewrite("compare", "driver")
 
 import driver  # noqa: E402
+from slow_storage import SlowStorage  # noqa: E402
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -52,6 +53,13 @@ def mountpoints(tmp_path_factory):
     """Fresh paths that do not exist yet, outside tmp_path so that tmp_path itself can be a run folder."""
     folder = tmp_path_factory.mktemp("mounts")
     return (folder / f"mnt{number}" for number in itertools.count())
+
+
+@pytest.fixture
+def slow_storage():
+    """slow_storage(folder, ms=0, ...) gives a SlowStorage that lasts until the test ends."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(SlowStorage(*args, **options))
 
 
 @pytest.fixture
