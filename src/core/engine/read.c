@@ -182,6 +182,6 @@ void engine_advise(CountedTree *files, Node node, uint64_t offset, uint64_t leng
         if (extent->mix)
             mix_advise(extent->mix, extent->box, inner - inner % 16, (step + inner % 16) / 16 * 16);
         else if (extent->bytes)
-            bytes_advise(extent->bytes, extent->offset + inner, step);
+            bytes_advise(extent->bytes, NULL, extent->offset + inner, step);
     }
 }

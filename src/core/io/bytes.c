@@ -22,9 +22,9 @@ Error *bytes_borrow(const Bytes *bytes, Reading *reading, uint64_t offset, size_
     return length && bytes->ops->borrow ? bytes->ops->borrow(bytes, reading, offset, length, data) : NULL;
 }
 
-void bytes_advise(const Bytes *bytes, uint64_t offset, uint64_t length) {
+void bytes_advise(const Bytes *bytes, Reading *reading, uint64_t offset, uint64_t length) {
     if (bytes->ops->advise && length && offset < bytes->size)
-        bytes->ops->advise(bytes, offset, min_u64(length, bytes->size - offset));
+        bytes->ops->advise(bytes, reading, offset, min_u64(length, bytes->size - offset));
 }
 
 Error *bytes_load(Arena *arena, const Bytes *bytes, Reading *reading, uint64_t limit, char **data) {
@@ -76,9 +76,9 @@ static Error *range_borrow(const Bytes *bytes, Reading *reading, uint64_t offset
     return bytes_borrow(range->parent, reading, range->offset + offset, length, data);
 }
 
-static void range_advise(const Bytes *bytes, uint64_t offset, uint64_t length) {
+static void range_advise(const Bytes *bytes, Reading *reading, uint64_t offset, uint64_t length) {
     const Range *range = (const Range *)bytes;
-    bytes_advise(range->parent, range->offset + offset, length);
+    bytes_advise(range->parent, reading, range->offset + offset, length);
 }
 
 Error *bytes_range(Arena *arena, const Bytes *parent, uint64_t offset, uint64_t length, const char *name,
@@ -132,9 +132,13 @@ static Error *chain_borrow(const Bytes *bytes, Reading *reading, uint64_t offset
     return range_within(offset, length, part->size) ? bytes_borrow(part, reading, offset, length, data) : NULL;
 }
 
-static void chain_advise(const Bytes *bytes, uint64_t offset, uint64_t length) {
-    const Bytes *part = chain_locate(bytes, &offset);
-    bytes_advise(part, offset, length);
+static void chain_advise(const Bytes *bytes, Reading *reading, uint64_t offset, uint64_t length) {
+    for (uint64_t done = 0, step; done < length; done += step) {
+        uint64_t inner = offset + done;
+        const Bytes *part = chain_locate(bytes, &inner);
+        step = min_u64(length - done, part->size - inner);
+        bytes_advise(part, reading, inner, step);
+    }
 }
 
 Error *bytes_chain(Arena *arena, const Bytes *const *parts, size_t count, const Bytes **out) {

@@ -13,7 +13,7 @@ typedef struct {
     Error *(*read)(const Bytes *bytes, Reading *reading, uint64_t offset, size_t length, void *out);
     /* The rest are optional. */
     Error *(*borrow)(const Bytes *bytes, Reading *reading, uint64_t offset, size_t length, const void **data);
-    void (*advise)(const Bytes *bytes, uint64_t offset, uint64_t length);
+    void (*advise)(const Bytes *bytes, Reading *reading, uint64_t offset, uint64_t length);
 } BytesOps;
 
 struct Bytes {
@@ -27,8 +27,10 @@ MUST_USE Error *bytes_read(const Bytes *bytes, Reading *reading, uint64_t offset
 /* The range without a copy, or NULL in *data where bytes_read is needed. It stays valid until reading_verify, or
  * until the next read or borrow in the same slot. It may be unaligned. */
 MUST_USE Error *bytes_borrow(const Bytes *bytes, Reading *reading, uint64_t offset, size_t length, const void **data);
-/* Starts I/O for a range that will be read soon. */
-void bytes_advise(const Bytes *bytes, uint64_t offset, uint64_t length);
+/* Names a range that will be read soon to the reading's fetch (fetch.h), if it lies on network storage. */
+void bytes_advise(const Bytes *bytes, Reading *reading, uint64_t offset, uint64_t length);
+/* Holds a file from store_find open, as store_open would have, if it is still there. Thread-safe. */
+void bytes_hold(const Bytes *bytes);
 /* The whole source, with a NUL after it. More than limit bytes are refused. */
 MUST_USE Error *bytes_load(Arena *arena, const Bytes *bytes, Reading *reading, uint64_t limit, char **data);
 
@@ -52,6 +54,7 @@ typedef struct {
     CacheKey key;
     Decode decode;
     void *context;
+    void (*advise)(void *context, Reading *reading); /* optional: advises what decode reads */
 } DecodedBytes;
 /* By value, so that it can sit on the stack for one read. A size over MAX_CHUNK_BYTES is refused when read, but a
  * reader should refuse it before mounting. What is borrowed outlives the struct. */

@@ -1,18 +1,15 @@
 #include "core/io/file_private.h"
 
 #include <errno.h>
-#include <fcntl.h>
-#include <linux/magic.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
 #define SMALLEST_MAPPED (256 * KIB)
 /* Mapped pages count as the daemon's resident memory and need page tables, so they are let go this often. */
 #define UNMAP_INTERVAL (256 * MIB)
 #define HUGE_PAGE (2 * MIB)
-#define XFS_MAGIC 0x58465342
 
 static Error *changed_error(File *file) {
     file->has_changed = true;
@@ -20,34 +17,57 @@ static Error *changed_error(File *file) {
                          file->bytes.name);
 }
 
-static Error *file_read(const Bytes *bytes, Reading *reading, uint64_t offset, size_t length, void *out) {
-    File *file = (File *)bytes;
-    TRY(reading_touch(reading, file, length, false));
+static Error *read_through(File *file, int descriptor, uint64_t offset, size_t length, char *out) {
     for (size_t done = 0; done < length;) {
-        ssize_t count = pread(file->descriptor, (char *)out + done, length - done, (off_t)(offset + done));
+        ssize_t count = pread(descriptor, out + done, length - done, (off_t)(offset + done));
         if (count == 0)
             return changed_error(file);
         if (count < 0 && errno != EINTR)
-            return error_system("%s: cannot read", bytes->name);
+            return source_failure(file->bytes.name, "read");
         done += count > 0 ? (size_t)count : 0;
     }
     return NULL;
 }
 
-/* Mapping is very slow on network filesystems, and under a cap on address space it would starve malloc. */
-static bool is_worth_mapping(const File *file) {
-    struct statfs filesystem;
-    struct rlimit address_space;
-    if (fstatfs(file->descriptor, &filesystem) != 0 || getrlimit(RLIMIT_AS, &address_space) != 0 ||
-        address_space.rlim_cur != RLIM_INFINITY)
-        return false;
-    static const uint32_t local[] = {EXT4_SUPER_MAGIC, XFS_MAGIC,   BTRFS_SUPER_MAGIC,
-                                     F2FS_SUPER_MAGIC, TMPFS_MAGIC, OVERLAYFS_SUPER_MAGIC};
-    for (size_t i = 0; i < COUNT_OF(local); i++) {
-        if ((uint32_t)filesystem.f_type == local[i])
-            return true;
+Error *file_read_at(File *file, uint64_t offset, size_t length, void *out) {
+    int descriptor;
+    TRY(pooled_take(&file->pooled, &descriptor));
+    Error *error = read_through(file, descriptor, offset, length, out);
+    pooled_put(&file->pooled, descriptor);
+    return error;
+}
+
+void file_warm(File *file, uint64_t offset, uint64_t length) {
+    char unused[128 * KIB];
+    for (uint64_t done = 0; done < length && file->pooled.held >= 0; done += sizeof unused)
+        error_free(file_read_at(file, offset + done, min_u64(length - done, sizeof unused), unused));
+}
+
+static const uint8_t *find_fetched(File *file, const Reading *reading, uint64_t offset, size_t length) {
+    return file->storage == STORAGE_REMOTE ? fetch_find(reading_fetch(reading), file, NULL, offset, length) : NULL;
+}
+
+static Error *file_read(const Bytes *bytes, Reading *reading, uint64_t offset, size_t length, void *out) {
+    File *file = (File *)bytes;
+    const uint8_t *fetched = find_fetched(file, reading, offset, length);
+    if (fetched) {
+        memcpy(out, fetched, length);
+        return NULL;
     }
-    return false;
+    TRY(reading_touch(reading, file, length, false));
+    return file_read_at(file, offset, length, out);
+}
+
+/* Mapping is very slow on network filesystems, and pays only for a file that stays open. */
+static bool may_map(const File *file) {
+    return file->storage == STORAGE_MAPPABLE && !file->visitor && file->pooled.held >= 0 &&
+           file->bytes.size >= SMALLEST_MAPPED && !file->has_faulted;
+}
+
+/* Under a cap, mappings would starve malloc. */
+static bool has_address_space(void) {
+    struct rlimit limit;
+    return getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur == RLIM_INFINITY;
 }
 
 /* Sources of one size are mapped side by side and read in step. Were they a multiple of 128 MiB apart, their addresses
@@ -62,8 +82,8 @@ static uint8_t *map_once(File *file) {
     if (mapping)
         return mapping;
     uint8_t *fresh = MAP_FAILED;
-    if (is_worth_mapping(file) && reading_catch_faults())
-        fresh = mmap(NULL, mapping_length(file), PROT_READ, MAP_SHARED, file->descriptor, 0);
+    if (has_address_space() && reading_catch_faults())
+        fresh = mmap(NULL, mapping_length(file), PROT_READ, MAP_SHARED, file->pooled.held, 0);
     if (atomic_compare_exchange_strong(&file->mapping, &mapping, fresh))
         return fresh;
     if (fresh != MAP_FAILED)
@@ -73,7 +93,8 @@ static uint8_t *map_once(File *file) {
 
 static Error *file_borrow(const Bytes *bytes, Reading *reading, uint64_t offset, size_t length, const void **data) {
     File *file = (File *)bytes;
-    uint8_t *mapping = file->may_map && !file->has_faulted ? map_once(file) : MAP_FAILED;
+    *data = find_fetched(file, reading, offset, length);
+    uint8_t *mapping = may_map(file) ? map_once(file) : MAP_FAILED;
     if (mapping == MAP_FAILED)
         return NULL;
     TRY(reading_touch(reading, file, length, true));
@@ -85,38 +106,53 @@ static Error *file_borrow(const Bytes *bytes, Reading *reading, uint64_t offset,
     return NULL;
 }
 
-/* Faults in a mapping read ahead by themselves, into large pages. Advice reads into small ones, which is slower. */
-static void file_advise(const Bytes *bytes, uint64_t offset, uint64_t length) {
+/* A visited file is read at once, since it is about to be closed. The end of the visit verifies it. */
+static void file_advise(const Bytes *bytes, Reading *reading, uint64_t offset, uint64_t length) {
     File *file = (File *)bytes;
-    if (!file->may_map || map_once(file) == MAP_FAILED)
-        posix_fadvise(file->descriptor, (off_t)offset, (off_t)length, POSIX_FADV_WILLNEED);
+    Fetch *fetch = reading_fetch(reading);
+    if (file->storage != STORAGE_REMOTE || !fetch_takes_advice(fetch))
+        return;
+    Fetched range = {.owner = file, .offset = offset, .length = length, .file_size = bytes->size};
+    if (file->visitor) {
+        AUTO(error) Error *error = reading_touch(reading, file, 0, false);
+        range.owner = file->visitor;
+        range.path = file->pooled.path;
+        range.data = error ? NULL : fetch_read(fetch, file, offset, length);
+    }
+    fetch_add(fetch, range);
 }
 
-void file_init(File *file, const char *name, int descriptor, const struct stat *status, bool is_held) {
-    static const BytesOps ops = {file_read, file_borrow, file_advise};
-    *file = (File){.bytes = {&ops, (uint64_t)status->st_size, name},
-                   .descriptor = descriptor,
+static const BytesOps file_ops = {file_read, file_borrow, file_advise};
+
+void file_init(File *file, Pooled *folder, const char *path, const char *name, const struct stat *status,
+               StorageKind storage) {
+    *file = (File){.bytes = {&file_ops, (uint64_t)status->st_size, name},
+                   .pooled = {-1, folder, path, name, status->st_dev, status->st_ino},
                    .modified_ns = time_to_ns(status->st_mtim),
-                   .may_map = is_held && (uint64_t)status->st_size >= SMALLEST_MAPPED};
+                   .storage = storage};
+}
+
+void bytes_hold(const Bytes *bytes) {
+    if (bytes->ops == &file_ops)
+        error_free(file_read_at((File *)bytes, 0, 0, NULL));
 }
 
 void file_close(File *file) {
     uint8_t *mapping = file->mapping;
     if (mapping && mapping != MAP_FAILED)
         munmap(mapping, mapping_length(file));
-    close(file->descriptor);
+    pooled_close(&file->pooled);
 }
 
 Error *file_verify(File *file, bool was_mapped) {
     struct stat status;
-    if (fstat(file->descriptor, &status) != 0)
-        return error_system("%s: cannot check that it is unchanged", file->bytes.name);
+    TRY(pooled_stat(&file->pooled, &status));
     /* Not ctime: that also moves when the file is renamed or deleted, which does no harm. */
     if (file->has_changed || (uint64_t)status.st_size != file->bytes.size ||
         time_to_ns(status.st_mtim) != file->modified_ns)
         return changed_error(file);
     if (was_mapped && file->has_faulted)
-        return error_new("%s: cannot read: I/O error", file->bytes.name);
+        return error_because(CAUSE_IO, "%s: cannot read: I/O error", file->bytes.name);
     return NULL;
 }
 

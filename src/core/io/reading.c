@@ -1,3 +1,4 @@
+#include "core/base/parallel.h"
 #include "core/io/file_private.h"
 
 #include <errno.h>
@@ -19,6 +20,7 @@ typedef struct {
 
 struct Reading {
     Cache *cache;
+    Fetch *fetch;
     Touch *touches;
     size_t touch_count, touch_capacity;
     Slot *slots;
@@ -92,6 +94,14 @@ Cache *reading_cache(const Reading *reading) {
     return reading->cache;
 }
 
+void reading_use_fetch(Reading *reading, Fetch *fetch) {
+    reading->fetch = fetch;
+}
+
+Fetch *reading_fetch(const Reading *reading) {
+    return reading ? reading->fetch : NULL;
+}
+
 void *reading_scratch(Reading *reading, ScratchKind kind, size_t size) {
     if (reading->scratch[kind] && size <= reading->scratch_size[kind])
         return reading->scratch[kind];
@@ -141,9 +151,17 @@ Error *reading_forget(Reading *reading, File *file) {
     return file_verify(file, false);
 }
 
+static Error *verify_touch(void *touches, size_t index) {
+    const Touch *touch = (const Touch *)touches + index;
+    return file_verify(touch->file, touch->is_mapped);
+}
+
 static Error *verify_touched(const Reading *reading) {
-    for (size_t i = 0; i < reading->touch_count; i++)
-        TRY(file_verify(reading->touches[i].file, reading->touches[i].is_mapped));
+    for (size_t i = 0; i < reading->touch_count; i++) {
+        if (reading->touches[i].file->storage == STORAGE_REMOTE)
+            return parallel_for(reading->touch_count - i, PARALLEL_WAITS, verify_touch, reading->touches + i);
+        TRY(verify_touch(reading->touches, i));
+    }
     return NULL;
 }
 
@@ -231,7 +249,14 @@ static Error *decoded_read(const Bytes *bytes, Reading *reading, uint64_t offset
     return NULL;
 }
 
+static void decoded_advise(const Bytes *bytes, Reading *reading, uint64_t offset, uint64_t length) {
+    (void)offset, (void)length;
+    const DecodedBytes *decoded = (const DecodedBytes *)bytes;
+    if (decoded->advise && cache_state(reading->cache, decoded->key) == CACHE_ABSENT)
+        decoded->advise(decoded->context, reading);
+}
+
 DecodedBytes bytes_decoded(const char *name, uint64_t size, CacheKey key, Decode decode, void *context) {
-    static const BytesOps ops = {decoded_read, decoded_borrow, NULL};
-    return (DecodedBytes){{&ops, size, name}, key, decode, context};
+    static const BytesOps ops = {decoded_read, decoded_borrow, decoded_advise};
+    return (DecodedBytes){{&ops, size, name}, key, decode, context, NULL};
 }

@@ -24,14 +24,34 @@ bool store_has_file(Store *store, const char *path) {
     return map_get(&store->files, path) || store->ops->has_file(store, path);
 }
 
-Error *store_open(Store *store, const char *path, const Bytes **bytes) {
+static Error *open_once(Store *store, const char *path, bool holds, const Bytes **bytes) {
     *bytes = map_get(&store->files, path);
+    if (*bytes && holds)
+        bytes_hold(*bytes);
     if (*bytes)
         return NULL;
     TRY_IN(path_check_inner(path), "%s", store_name(store, store->arena, ""));
-    TRY(store->ops->open(store, path, bytes));
+    TRY(store->ops->open(store, path, holds, bytes));
     map_put(store->arena, &store->files, arena_string(store->arena, path), *bytes);
     return NULL;
+}
+
+Error *store_open(Store *store, const char *path, const Bytes **bytes) {
+    return open_once(store, path, true, bytes);
+}
+
+Error *store_find(Store *store, const char *path, const Bytes **bytes) {
+    return open_once(store, path, false, bytes);
+}
+
+void store_expect(Store *store, const Strings *paths, bool will_read) {
+    if (store->ops->expect)
+        store->ops->expect(store, paths, will_read);
+}
+
+void store_drop_expected(Store *store) {
+    if (store->ops->drop_expected)
+        store->ops->drop_expected(store);
 }
 
 Error *store_visit(Store *store, Reading *reading, const char *path, StoreVisitor visitor, void *context) {

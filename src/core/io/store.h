@@ -8,7 +8,7 @@ typedef struct Store Store;
 
 typedef struct {
     const char *name;
-    bool is_folder;
+    bool is_folder, is_link;
     bool claimed; /* for readers: a format has dealt with it */
 } StoreItem;
 typedef VEC(StoreItem) Listing;
@@ -19,8 +19,14 @@ typedef Error *(*StoreVisitor)(void *context, Reading *reading, const Bytes *byt
 /* In natural order. */
 MUST_USE Error *store_list(Store *store, Arena *arena, const char *folder, Listing *listing);
 bool store_has_file(Store *store, const char *path);
-/* Held open for as long as the store lives, so it survives deletion. */
+/* Held open for as long as the store lives, so that it survives deletion, unless descriptors are short. */
 MUST_USE Error *store_open(Store *store, const char *path, const Bytes **bytes);
+/* As store_open, but held only from its first read, or from bytes_hold. */
+MUST_USE Error *store_find(Store *store, const char *path, const Bytes **bytes);
+/* On network storage, opens files in parallel that those two are about to be asked for. With will_read it also fetches
+ * the start of each. What is never asked for may stay open until store_drop_expected. */
+void store_expect(Store *store, const Strings *paths, bool will_read);
+void store_drop_expected(Store *store);
 /* For files too many to hold open; the only call that is thread-safe. A file that changed after the store was opened
  * is an error, and so is an absent one whose nearest folder changed. The file is verified after the visit. Decoded
  * bytes made from it during the visit are verified before they are cached. */
@@ -33,6 +39,7 @@ typedef struct {
     uint64_t size;
     int64_t newest_ns;
     bool is_public; /* anyone may reach and read them all */
+    bool is_remote; /* one lies on network storage */
 } StoreFacts;
 
 /* Processes visited the same versions of files if no change that one saw is later than the start of another. */

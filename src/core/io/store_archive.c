@@ -23,8 +23,8 @@ static bool archive_has_file(Store *store, const char *path) {
     return false;
 }
 
-static Error *archive_open(Store *store, const char *path, const Bytes **bytes) {
-    (void)bytes;
+static Error *archive_open(Store *store, const char *path, bool holds, const Bytes **bytes) {
+    (void)holds, (void)bytes;
     return error_new("%s%s: not in the archive", store->prefix, path);
 }
 
@@ -33,7 +33,7 @@ static Error *archive_visit(Store *store, Reading *reading, const char *path, St
 }
 
 Store *store_for_archive(Arena *arena, const char *name) {
-    static const StoreOps ops = {archive_list, archive_has_file, archive_open, archive_visit};
+    static const StoreOps ops = {archive_list, archive_has_file, archive_open, archive_visit, NULL, NULL};
     Archive *archive = NEW(arena, Archive);
     archive->store = (Store){.ops = &ops, .arena = arena, .prefix = arena_format(arena, "%s:", name)};
     map_put(arena, &archive->folders, "", NEW(arena, Listing));

@@ -1,25 +1,19 @@
-#include "core/base/text.h"
-#include "core/io/file_private.h"
-#include "core/io/store_private.h"
+#include "core/base/disk.h"
+#include "core/base/parallel.h"
+#include "core/io/store_disk_private.h"
 
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/xattr.h>
 #include <time.h>
 #include <unistd.h>
 
-typedef struct {
-    Store store;
-    int descriptor;
-    int64_t opened_ns;
-    StoreRules rules;
-} Disk;
+/* Holds the header of most shards. */
+#define HEAD_BYTES (32 * KIB)
 
 static int64_t clock_ns(clockid_t clock) {
     struct timespec now;
@@ -37,26 +31,6 @@ VisitTimes visit_times_start(void) {
     return (VisitTimes){.started_ns = clock_ns(CLOCK_REALTIME)};
 }
 
-/* An access list may deny what the mode allows, so one counts against. */
-static bool anyone_may(const char *path, mode_t bits) {
-    struct stat status;
-    return stat(path, &status) == 0 && (status.st_mode & bits) == bits &&
-           getxattr(path, "system.posix_acl_access", NULL, 0) < 0;
-}
-
-static bool is_public(int descriptor) {
-    char link[32], path[PATH_MAX];
-    snprintf(link, sizeof link, "/proc/self/fd/%d", descriptor);
-    if (!anyone_may(link, S_IRUSR | S_IRGRP | S_IROTH) || !realpath(link, path))
-        return false;
-    for (char *slash; (slash = strrchr(path, '/')) && slash != path;) {
-        *slash = '\0';
-        if (!anyone_may(path, S_IXUSR | S_IXGRP | S_IXOTH))
-            return false;
-    }
-    return true;
-}
-
 static void close_folder(DIR **folder) {
     if (*folder)
         closedir(*folder);
@@ -68,172 +42,229 @@ static bool leads_back(Arena *arena, const char *folder, const char *name) {
     return realpath(folder, here) && realpath(path_join(arena, folder, name), there) && path_within(here, there);
 }
 
-static Error *disk_list(Store *store, Arena *arena, const char *folder, Listing *listing) {
+/* -1 with errno set. */
+static int open_folder(int top, const char *folder) {
+    int descriptor = openat(top, *folder ? folder : ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    /* A client keeps a listing for as long as it believes the folder unchanged. */
+    if (descriptor >= 0)
+        disk_stat(descriptor, "", 0, &(struct stat){0});
+    return descriptor;
+}
+
+static Error *open_stream(Disk *disk, const char *folder, const char *name, DIR **stream) {
+    int top;
+    TRY(pooled_take(&disk->top, &top));
+    int descriptor = open_folder(top, folder);
+    *stream = descriptor < 0 ? NULL : fdopendir(descriptor);
+    Error *error = *stream ? NULL : error_system("%s: cannot list", name);
+    if (error && descriptor >= 0)
+        close(descriptor);
+    pooled_put(&disk->top, top);
+    return error;
+}
+
+static StoreItem describe_entry(Arena *arena, DIR *stream, const struct dirent *entry) {
+    struct stat status;
+    unsigned type = entry->d_type;
+    if (type == DT_UNKNOWN && fstatat(dirfd(stream), entry->d_name, &status, AT_SYMLINK_NOFOLLOW) == 0)
+        type = IFTODT(status.st_mode);
+    StoreItem item = {
+        .name = arena_string(arena, entry->d_name), .is_folder = type == DT_DIR, .is_link = type == DT_LNK};
+    if (item.is_link)
+        item.is_folder = fstatat(dirfd(stream), item.name, &status, 0) == 0 && S_ISDIR(status.st_mode);
+    return item;
+}
+
+static bool holds_mount(const Disk *disk, Arena *arena, const char *folder, const char *name) {
+    char real[PATH_MAX];
+    const char *avoid = disk->rules.avoid;
+    return avoid && string_equal(name, path_base(avoid)) && realpath(folder, real) &&
+           string_equal(real, path_folder(arena, avoid));
+}
+
+static Error *list_folder(Store *store, Arena *arena, const char *folder, Listing *listing) {
     Disk *disk = (Disk *)store;
     const char *full_name = store_name(store, arena, folder);
-    int descriptor = openat(disk->descriptor, *folder ? folder : ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    __attribute__((cleanup(close_folder))) DIR *stream = descriptor < 0 ? NULL : fdopendir(descriptor);
-    if (!stream) {
-        Error *error = error_system("%s: cannot list", full_name);
-        if (descriptor >= 0)
-            close(descriptor);
-        return error;
-    }
-    if (disk->rules.shared && !is_public(descriptor))
+    __attribute__((cleanup(close_folder))) DIR *stream = NULL;
+    TRY(open_stream(disk, folder, full_name, &stream));
+    if (disk->rules.shared && !storage_is_public(dirfd(stream)))
         store->facts.is_public = false;
-    char real_name[PATH_MAX];
-    const char *avoid = disk->rules.avoid;
-    bool holds_mount = avoid && realpath(full_name, real_name) && string_equal(real_name, path_folder(arena, avoid));
-    for (const struct dirent *item; errno = 0, (item = readdir(stream));) {
-        const char *name = item->d_name;
-        if (string_equal(name, ".") || string_equal(name, "..") ||
-            (holds_mount && string_equal(name, path_base(avoid))))
+    for (const struct dirent *entry; errno = 0, (entry = readdir(stream));) {
+        const char *name = entry->d_name;
+        if (string_equal(name, ".") || string_equal(name, "..") || holds_mount(disk, arena, full_name, name))
             continue;
-        bool is_folder = item->d_type == DT_DIR;
-        if (item->d_type == DT_LNK || item->d_type == DT_UNKNOWN) {
-            struct stat status;
-            is_folder = fstatat(descriptor, name, &status, 0) == 0 && S_ISDIR(status.st_mode);
-            if (is_folder && leads_back(arena, full_name, name))
-                continue;
-        }
-        VEC_PUSH(arena, listing, (StoreItem){.name = arena_string(arena, name), .is_folder = is_folder});
+        StoreItem item = describe_entry(arena, stream, entry);
+        if (!item.is_link || !item.is_folder || !leads_back(arena, full_name, name))
+            VEC_PUSH(arena, listing, item);
     }
     return errno ? error_system("%s: cannot list", full_name) : NULL;
 }
 
-static bool disk_has_file(Store *store, const char *path) {
-    struct stat status;
-    return fstatat(((Disk *)store)->descriptor, path, &status, 0) == 0 && !S_ISDIR(status.st_mode);
+/* A client remembers absent names until it next asks about their folder. */
+static void refresh_folder_of(Disk *disk, int top, const char *path) {
+    const char *name = path_base(path);
+    if (name == path || map_get_bytes(&disk->refreshed, path, (size_t)(name - path) - 1))
+        return;
+    const char *folder = path_folder(disk->store.arena, path);
+    map_put(disk->store.arena, &disk->refreshed, folder, folder);
+    disk_stat(top, folder, 0, &(struct stat){0});
 }
 
-static Error *open_file(const Disk *disk, const char *path, const char *name, int *descriptor, struct stat *status) {
-    /* Without O_NONBLOCK, opening a named pipe would hang. */
-    *descriptor = openat(disk->descriptor, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
-    if (*descriptor < 0 && errno == EMFILE)
-        return error_hint(error_system("%s: cannot open", name),
-                          "Raise the limit (ulimit -Hn), or name fewer sources.");
+/* It has no way to fail, so it must not need a descriptor. */
+static bool has_file(Store *store, const char *path) {
+    Disk *disk = (Disk *)store;
+    int top = disk->top.held;
+    char full_name[2 * PATH_MAX];
+    if (top < 0) {
+        snprintf(full_name, sizeof full_name, "%s%s", store->prefix, path);
+        top = AT_FDCWD;
+        path = full_name;
+    }
+    if (disk->storage == STORAGE_REMOTE)
+        refresh_folder_of(disk, top, path);
+    struct stat status;
+    return fstatat(top, path, &status, 0) == 0 && !S_ISDIR(status.st_mode);
+}
+
+Error *disk_open_file(Disk *disk, int top, const char *path, const char *name, File *file, int *descriptor,
+                      struct stat *status) {
+    *descriptor = disk_open(top, path);
     if (*descriptor < 0)
-        return error_system("%s: cannot open", name);
+        return source_failure(name, "open");
     Error *error = NULL;
-    if (fstat(*descriptor, status) != 0)
-        error = error_system("%s: cannot open", name);
+    if (disk_stat(*descriptor, "", 0, status) != 0)
+        error = source_failure(name, "open");
     else if (!S_ISREG(status->st_mode))
         error = error_new("%s: not a regular file", name);
-    if (error)
+    if (error) {
         close(*descriptor);
-    return error;
+        return error;
+    }
+    StorageKind storage = status->st_dev == disk->top.device ? disk->storage : storage_kind(*descriptor);
+    file_init(file, &disk->top, path, name, status, storage);
+    return NULL;
 }
 
-static void release_file(void *file) {
-    file_close(file);
+typedef struct Opening {
+    File file; /* its ops are NULL until it is open */
+    Disk *disk;
+    const char *path, *name;
+    bool holds, is_public, is_taken;
+    struct Opening *earlier; /* of those expected */
+} Opening;
+
+static void release_opening(void *context) {
+    Opening *opening = context;
+    if (opening->file.bytes.ops)
+        file_close(&opening->file);
 }
 
-static Error *disk_open(Store *store, const char *path, const Bytes **bytes) {
-    const char *name = store_name(store, store->arena, path);
-    File *file = NEW(store->arena, File);
-    int descriptor;
-    struct stat status = {0};
-    TRY(open_file((Disk *)store, path, name, &descriptor, &status));
-    file_init(file, name, descriptor, &status, true);
-    arena_defer(store->arena, release_file, file);
+static Opening *opening_new(Disk *disk, const char *path, bool holds) {
+    Arena *arena = disk->store.arena;
+    Opening *opening = NEW(arena, Opening);
+    *opening = (Opening){.disk = disk, .name = store_name(&disk->store, arena, path), .holds = holds};
+    opening->path = opening->name + strlen(disk->store.prefix);
+    arena_defer(arena, release_opening, opening);
+    return opening;
+}
+
+/* Uses no arena, and changes nothing in the store. */
+static Error *opening_run(Opening *opening) {
+    Disk *disk = opening->disk;
+    int top, descriptor;
+    TRY(pooled_take(&disk->top, &top));
+    Error *error =
+        disk_open_file(disk, top, opening->path, opening->name, &opening->file, &descriptor, &(struct stat){0});
+    pooled_put(&disk->top, top);
+    if (error)
+        return error;
+    opening->is_public = !disk->rules.shared || storage_is_public(descriptor);
+    if (opening->holds)
+        pooled_offer(&opening->file.pooled, descriptor);
+    pooled_put(&opening->file.pooled, descriptor);
+    return NULL;
+}
+
+static Error *open_file(Store *store, const char *path, bool holds, const Bytes **bytes) {
+    Disk *disk = (Disk *)store;
+    Opening *opening = map_get(&disk->expected, path);
+    if (!opening || !opening->file.bytes.ops) {
+        opening = opening_new(disk, path, holds);
+        TRY(opening_run(opening));
+    }
+    File *file = &opening->file;
+    if (holds && !opening->holds)
+        bytes_hold(&file->bytes);
+    if (!holds)
+        pooled_close(&file->pooled);
+    opening->is_taken = true;
     store->facts.size += file->bytes.size;
     if (file->modified_ns > store->facts.newest_ns)
         store->facts.newest_ns = file->modified_ns;
-    if (((Disk *)store)->rules.shared && !is_public(descriptor))
-        store->facts.is_public = false;
+    store->facts.is_public &= opening->is_public;
+    store->facts.is_remote |= file->storage == STORAGE_REMOTE;
     *bytes = &file->bytes;
     return NULL;
 }
 
-static bool accept_change(const Disk *disk, int64_t changed_ns) {
-    if (changed_ns > disk->opened_ns)
-        return false;
-    VisitTimes *times = disk->rules.times;
-    for (int64_t newest = times ? times->newest_change_ns : changed_ns; newest < changed_ns;)
-        if (atomic_compare_exchange_weak(&times->newest_change_ns, &newest, changed_ns))
-            break;
-    return true;
-}
-
-/* A folder on the way that was moved into place has a ctime that its mtime does not explain. For an absent file, any
- * change to the nearest folder may have been its deletion. */
-static Error *check_folders(const Disk *disk, const char *path, const char *name, bool is_absent) {
-    char folder[PATH_MAX];
-    snprintf(folder, sizeof folder, "./%s", path);
-    for (char *slash; (slash = strrchr(folder, '/'));) {
-        *slash = '\0';
-        bool is_top = !folder[1];
-        struct stat status;
-        if (is_top && !is_absent)
-            break;
-        if (fstatat(disk->descriptor, is_top ? "" : folder, &status, AT_EMPTY_PATH) != 0) {
-            if (is_absent && !is_top && (errno == ENOENT || errno == ENOTDIR))
-                continue;
-            return error_system("%s: cannot check its folder", name);
-        }
-        int64_t changed = time_to_ns(status.st_ctim), modified = time_to_ns(status.st_mtim);
-        if (is_absent && !accept_change(disk, is_top ? modified : changed))
-            return error_because(CAUSE_SOURCE_CHANGED,
-                                 "%s: is absent, and its folder changed after mounting, so it may have been deleted",
-                                 name);
-        if (!is_top && changed != modified && !accept_change(disk, changed))
-            return error_because(CAUSE_SOURCE_CHANGED,
-                                 "%s: its folder changed after mounting; mount again to use the new version", name);
-        is_absent = false;
-    }
+/* A failure is for store_open to meet again. */
+static Error *open_expected(void *openings, size_t index) {
+    Opening *opening = ((Opening **)openings)[index];
+    AUTO(error) Error *error = opening_run(opening);
+    if (!error)
+        file_warm(&opening->file, 0, min_u64(opening->file.bytes.size, HEAD_BYTES));
     return NULL;
 }
 
-static Error *check_trusted(const Disk *disk, const char *path, const File *file, const struct stat *status) {
-    /* ctime, because a file that is moved into place keeps its mtime. */
-    if (!accept_change(disk, time_to_ns(status->st_ctim)))
-        return error_because(CAUSE_SOURCE_CHANGED, "%s: changed after mounting; mount again to use the new version",
-                             file->bytes.name);
-    if (disk->rules.shared && disk->store.facts.is_public && !is_public(file->descriptor))
-        return error_new("%s: not everyone may read it, so it is not served with allow_other", file->bytes.name);
-    return check_folders(disk, path, file->bytes.name, false);
+static void expect(Store *store, const Strings *paths, bool will_read) {
+    Disk *disk = (Disk *)store;
+    if (disk->storage != STORAGE_REMOTE)
+        return;
+    VEC(Opening *) openings = {0};
+    FOR_EACH (path, *paths) {
+        AUTO(error) Error *unsafe = path_check_inner(*path);
+        if (unsafe || map_get(&store->files, *path) || map_get(&disk->expected, *path))
+            continue;
+        Opening *opening = opening_new(disk, *path, will_read);
+        opening->earlier = disk->last_expected;
+        disk->last_expected = opening;
+        map_put(store->arena, &disk->expected, opening->path, opening);
+        VEC_PUSH(store->arena, &openings, opening);
+    }
+    error_free(parallel_for(openings.count, PARALLEL_WAITS, open_expected, openings.items));
 }
 
-static Error *disk_visit(Store *store, Reading *reading, const char *path, StoreVisitor visitor, void *context) {
-    const Disk *disk = (Disk *)store;
-    char name[2 * PATH_MAX];
-    snprintf(name, sizeof name, "%s%s", store->prefix, path);
-    int descriptor;
-    struct stat status = {0};
-    Error *error = open_file(disk, path, name, &descriptor, &status);
-    /* A dangling link is a chunk that went missing, not one that was never written. */
-    if (error && error_number(error) == ENOENT && fstatat(disk->descriptor, path, &status, AT_SYMLINK_NOFOLLOW) != 0) {
-        error_free(error);
-        TRY(check_folders(disk, path, name, true));
-        return visitor(context, reading, NULL);
-    }
-    if (error)
-        return error;
-    File file;
-    file_init(&file, name, descriptor, &status, false);
-    error = check_trusted(disk, path, &file, &status);
-    if (!error)
-        error = visitor(context, reading, &file.bytes);
-    error = error_prefer(reading_forget(reading, &file), error);
-    file_close(&file);
-    return error;
+static void drop_expected(Store *store) {
+    Disk *disk = (Disk *)store;
+    for (Opening *opening = STEAL(disk->last_expected); opening; opening = opening->earlier)
+        if (!opening->is_taken)
+            release_opening(opening);
+    disk->expected = (Map){0};
 }
 
 static void release_disk(void *disk) {
-    close(((Disk *)disk)->descriptor);
+    pooled_close(&((Disk *)disk)->top);
 }
 
 Error *store_on_disk(Arena *arena, const char *folder, StoreRules rules, Store **store) {
-    static const StoreOps ops = {disk_list, disk_has_file, disk_open, disk_visit};
+    static const StoreOps ops = {list_folder, has_file, open_file, disk_visit, expect, drop_expected};
     Disk *disk = NEW(arena, Disk);
     const char *prefix = arena_format(arena, "%s%s", folder, string_ends(folder, "/") ? "" : "/");
     *disk = (Disk){.store = {.ops = &ops, .arena = arena, .prefix = prefix, .facts = {.is_public = true}},
-                   .descriptor = open(folder, O_PATH | O_DIRECTORY | O_CLOEXEC),
+                   .top = {.held = -1, .path = prefix, .name = arena_string(arena, folder)},
                    .opened_ns = clock_ns(CLOCK_REALTIME),
                    .rules = rules};
-    if (disk->descriptor < 0)
-        return error_system("%s: cannot open", folder);
     arena_defer(arena, release_disk, disk);
+    AUTO(descriptor) int top = open(folder, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    struct stat status;
+    if (top < 0 || disk_stat(top, "", 0, &status) != 0)
+        return error_system("%s: cannot open", folder);
+    disk->top.device = status.st_dev;
+    disk->top.inode = status.st_ino;
+    disk->storage = storage_kind(top);
+    disk->store.facts.is_remote = disk->storage == STORAGE_REMOTE;
+    pooled_offer(&disk->top, top);
+    top = top == disk->top.held ? -1 : top;
     *store = &disk->store;
     return NULL;
 }

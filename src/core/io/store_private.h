@@ -8,8 +8,11 @@ typedef struct {
     Error *(*list)(Store *store, Arena *arena, const char *folder, Listing *listing);
     bool (*has_file)(Store *store, const char *path);
     /* Only for a path that is not in files. */
-    Error *(*open)(Store *store, const char *path, const Bytes **bytes);
+    Error *(*open)(Store *store, const char *path, bool holds, const Bytes **bytes);
     Error *(*visit)(Store *store, Reading *reading, const char *path, StoreVisitor visitor, void *context);
+    /* Optional: */
+    void (*expect)(Store *store, const Strings *paths, bool will_read);
+    void (*drop_expected)(Store *store);
 } StoreOps;
 
 struct Store {

@@ -167,7 +167,7 @@ static Error *take_advice(PieceSink *sink, const Piece *piece, const Region *sha
     strided_init(&copy, shared, dtype_size(sink->tensor->dtype), piece->stride, piece->stride);
     uint64_t span = strided_span(&copy);
     if (span / ADVISED_SPARSENESS <= strided_bytes(&copy))
-        bytes_advise(piece->bytes, piece_offset(piece, shared->start, shared->rank), span);
+        bytes_advise(piece->bytes, sink->reading, piece_offset(piece, shared->start, shared->rank), span);
     return NULL;
 }
 
@@ -177,7 +177,7 @@ void gather_advise(const Tensor *tensor, const Range *range) {
     PieceSink sink = {.tensor = tensor, .range = range, .take = take_advice};
     const Piece *piece = first_candidate(tensor, &range->hull);
     if (holds_as_run(&sink, piece)) {
-        bytes_advise(piece->bytes, piece_offset(piece, range->origin, tensor->rank),
+        bytes_advise(piece->bytes, NULL, piece_offset(piece, range->origin, tensor->rank),
                      range->count * dtype_size(tensor->dtype));
         return;
     }

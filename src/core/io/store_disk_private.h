@@ -1,0 +1,22 @@
+/* A folder on disk as a store. */
+#pragma once
+
+#include "core/io/file_private.h"
+#include "core/io/store_private.h"
+
+typedef struct {
+    Store store;
+    Pooled top;
+    StorageKind storage;
+    int64_t opened_ns;
+    StoreRules rules;
+    Map refreshed; /* folders whose absent names are known afresh */
+    Map expected;  /* path to Opening */
+    struct Opening *last_expected;
+} Disk;
+
+/* Opens a regular file in the store's top folder, which is open as top. On success the caller has a use of the
+ * descriptor, which the file does not hold yet. The strings are not copied. Thread-safe. */
+MUST_USE Error *disk_open_file(Disk *disk, int top, const char *path, const char *name, File *file, int *descriptor,
+                               struct stat *status);
+MUST_USE Error *disk_visit(Store *store, Reading *reading, const char *path, StoreVisitor visitor, void *context);
