@@ -149,6 +149,19 @@ static Error *read_weights(Scan *scan, const char *folder, Listing *listing) {
     return NULL;
 }
 
+/* Most files of a folder are about to be opened, one after another. */
+static void expect_files(Scan *scan, const char *folder, const Listing *listing) {
+    AUTO(arena) Arena *scratch = arena_new();
+    Strings read = {0}, only_found = {0};
+    FOR_EACH (item, *listing) {
+        Strings *paths = name_is(item->name, NAME_TRAIN_STATE) ? &only_found : &read;
+        if (!item->is_folder)
+            VEC_PUSH(scratch, paths, path_join(scratch, folder, item->name));
+    }
+    store_expect(scan->store, &read, true);
+    store_expect(scan->store, &only_found, false);
+}
+
 static Error *walk_folder(Walk *walk, const char *folder) {
     Scan *scan = &walk->scan;
     Listing listing;
@@ -156,6 +169,7 @@ static Error *walk_folder(Walk *walk, const char *folder) {
     TRY(format_list_folder(scan->store, scan->arena, folder, &listing));
     walk->is_nemo |= listing_find(&listing, "model_config.yaml") != NULL;
     if (walk->wants_weights) {
+        expect_files(scan, folder, &listing);
         TRY(read_weights(scan, folder, &listing));
     } else if (format_of_folder(scan->store, folder, &listing)) {
         return NULL;
@@ -273,8 +287,9 @@ static Error *read_path(Walk *walk, StoreRules rules) {
         return error_system("%s", path);
     bool is_folder = S_ISDIR(status.st_mode);
     TRY(store_on_disk(scan->arena, is_folder ? path : path_folder(scan->arena, path), rules, &scan->store));
-    const Store *disk = scan->store;
+    Store *disk = scan->store;
     TRY(is_folder ? walk_checkpoint(walk) : walk_file(walk, path_base(path)));
+    store_drop_expected(disk);
     scan->catalog->facts = store_facts(disk);
     if (walk->wants_weights && !scan->catalog->models.count)
         return error_new("%s: holds no weights in a format that avgfs reads", path);
