@@ -1,4 +1,5 @@
 #include "core/base/disk.h"
+#include "core/io/links.h"
 #include "flow/export/export.h"
 
 #include <errno.h>
@@ -21,12 +22,20 @@ static const char *read_earlier_recipe(Arena *arena, const Export *export) {
     return error ? NULL : text_string(&text);
 }
 
-/* A source's files are all open, which also reveals those that it reaches through links. */
+static bool lies_in(Arena *arena, const char *source, const char *path) {
+    return path_within(disk_resolve(arena, source), path) || path_within(path_absolute(arena, source), path);
+}
+
+/* What is open would not tell: a source's files need not be. A run may hold a link to its own average. */
 static bool holds_source(Arena *arena, const Export *export, const char *path) {
-    FOR_EACH (source, export->sources)
-        if (path_within(disk_resolve(arena, *source), path) || path_within(path_absolute(arena, *source), path))
+    FOR_EACH (source, export->typed_sources)
+        if (lies_in(arena, *source, path))
             return true;
-    return disk_has_open("/proc/self", path);
+    const char *real = path_join(arena, disk_resolve(arena, path_folder(arena, path)), path_base(path));
+    FOR_EACH (source, export->sources)
+        if (lies_in(arena, *source, path) || links_lead_into(*source, real))
+            return true;
+    return false;
 }
 
 static Error *check_recipe(Arena *arena, const Export *export) {

@@ -16,6 +16,7 @@ typedef struct {
     const char *destination; /* absolute */
     const char *recipe;      /* its text */
     Strings sources;         /* never replaced */
+    Strings typed_sources;   /* likewise, as the user named them */
     bool is_file, force;
     uint64_t part, part_count;     /* the count is 0 for a whole export */
     const VisitTimes *visit_times; /* of the view's sources */

@@ -35,6 +35,5 @@ void export_choose_view(Arena *arena, Session *session, const SessionRequest *re
     export->recipe = text_string(&recipe);
     export->threads = session_thread_count(session);
     export->sources = session_source_paths(session, arena);
-    FOR_EACH (typed, request->sources)
-        VEC_PUSH(arena, &export->sources, *typed);
+    export->typed_sources = request->sources;
 }
