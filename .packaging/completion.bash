@@ -2,7 +2,7 @@
 # shellcheck shell=bash
 
 _avgfs() {
-    local word=$2 previous=$3 commands="mount exec export plan unmount" command=mount name argument names="" i
+    local word=$2 previous=$3 commands="mount exec export plan check unmount" command=mount name argument names="" i
     [[ $COMP_CWORD -gt 1 && " $commands " = *" ${COMP_WORDS[1]} "* ]] && command=${COMP_WORDS[1]}
     for ((i = 1; i < COMP_CWORD; i++)); do
         [[ ${COMP_WORDS[i]} = -- ]] || continue

@@ -94,7 +94,10 @@ static inline bool case_compare(const Kernel *kernel, const Kernel *portable, Ra
     size_t size = dtype_size(job.out_dtype), i = 0;
     void *allocations[2];
     uint8_t *expected = job.out = case_buffer(random, job.count * size, &allocations[0]);
+    bool noticed[2] = {false, false}, has_non_finite = false;
+    job.has_non_finite = &noticed[0];
     portable->mix(&job);
+    job.has_non_finite = &noticed[1];
     uint8_t *actual = job.out = case_buffer(random, job.count * size, &allocations[1]);
     kernel->mix(&job);
     while (i < job.count && memcmp(actual + i * size, expected + i * size, size) == 0)
@@ -103,9 +106,48 @@ static inline bool case_compare(const Kernel *kernel, const Kernel *portable, Ra
         fprintf(stderr, "%s: %s element %zu of %zu terms is %a, not %a\n", kernel->name,
                 dtype_info(job.out_dtype)->name, i, job.term_count, dtype_load(job.out_dtype, actual + i * size),
                 dtype_load(job.out_dtype, expected + i * size));
+    for (size_t each = 0; each < job.count; each++)
+        has_non_finite |= !isfinite(dtype_load(job.out_dtype, expected + each * size));
+    bool is_noticed = noticed[0] == has_non_finite && noticed[1] == has_non_finite;
+    if (!is_noticed)
+        fprintf(stderr, "%s: wrong about whether the output is finite\n", kernel->name);
     free(allocations[0]);
     free(allocations[1]);
-    return i == job.count;
+    return i == job.count && is_noticed;
+}
+
+// Three terms of different dtypes, their average and zero, against the sums written out.
+static inline bool distances_agree(const Kernel *kernel, uint64_t seed) {
+    enum { TERMS = 3, ROWS = TERMS + 2, PAIRS = ROWS * (ROWS - 1) / 2 };
+    static const DType dtypes[TERMS] = {DTYPE_BF16, DTYPE_F16, DTYPE_F32};
+    static const double shares[TERMS] = {0.5, -0.25, 1};
+    Random random = {seed};
+    uint8_t terms[TERMS][4 * DISTANCE_TILE];
+    double values[ROWS][DISTANCE_TILE] = {{0}};
+    for (size_t term = 0; term < TERMS; term++) {
+        for (size_t i = 0; i < DISTANCE_TILE; i++) {
+            uint8_t *element = terms[term] + i * dtype_size(dtypes[term]);
+            dtype_store(dtypes[term], random_signed(&random), element);
+            values[term][i] = dtype_load(dtypes[term], element);
+            values[TERMS][i] += shares[term] * values[term][i];
+        }
+    }
+    RowPair pairs[PAIRS], *next = pairs;
+    for (uint32_t a = 0; a < ROWS; a++)
+        for (uint32_t b = a + 1; b < ROWS; b++)
+            *next++ = (RowPair){a, b};
+    _Alignas(64) float rows[ROWS][DISTANCE_TILE], squares[PAIRS];
+    const void *inputs[TERMS] = {terms[0], terms[1], terms[2]};
+    DistanceJob job = {TERMS, inputs, dtypes, shares, PAIRS, pairs, rows, squares};
+    bool agrees = kernel->distances(&job);
+    for (size_t pair = 0; agrees && pair < PAIRS; pair++) {
+        double sum = 0;
+        for (size_t i = 0; i < DISTANCE_TILE; i++)
+            sum += pow(values[pairs[pair].a][i] - values[pairs[pair].b][i], 2);
+        agrees = fabs(squares[pair] - sum) < 1e-5 * sum;
+    }
+    dtype_store(DTYPE_F16, INFINITY, terms[1] + 2 * random_below(&random, DISTANCE_TILE));
+    return agrees && !kernel->distances(&job);
 }
 
 static inline bool case_agrees(const Kernel *kernel, const Kernel *portable, uint64_t seed) {
@@ -142,7 +184,8 @@ static inline bool kernel_equals_portable(const Kernel *kernel, uint64_t case_co
     if (kernel_choose("portable", &portable))
         return false;
     for (uint64_t seed = 0; seed < case_count; seed++) {
-        if (!case_agrees(kernel, portable, seed)) {
+        if (!case_agrees(kernel, portable, seed) ||
+            (kernel->distances && seed < 20 && !distances_agree(kernel, seed))) {
             fprintf(stderr, "in case %llu\n", (unsigned long long)seed);
             return false;
         }

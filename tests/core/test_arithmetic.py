@@ -13,6 +13,8 @@ from driver import run
 from oracle import average_states, to_torch
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
+# Hard states hold NaN and infinity.
+IEEE = ("--non-finite", "allow")
 WEIGHTINGS = {
     "uniform": ([], None, True),
     "list": (["--weights", "0.1,0.7,0.3"], [0.1, 0.7, 0.3], True),
@@ -42,21 +44,21 @@ def hard_state(seed):
 def test_every_float_dtype_equals_the_oracle(tmp_path, mount, weighting, cpu):
     options, weights, normalize = WEIGHTINGS[weighting]
     states = [hard_state(seed) for seed in range(3)]
-    view = mount("--cpu", cpu, *options, *write_files(tmp_path, states))
+    view = mount(*IEEE, "--cpu", cpu, *options, *write_files(tmp_path, states))
     assert_same(load(view), average_states(states, weights, normalize=normalize))
 
 
 @pytest.mark.parametrize("count", [2, 4, 5, 8])
 def test_uniform_means_with_ties_equal_the_oracle(tmp_path, mount, count):
     states = [hard_state(seed % 3) | random_state(seed, torch.bfloat16, {"big": (300_001,)}) for seed in range(count)]
-    assert_same(load(mount(*write_files(tmp_path, states))), average_states(states))
+    assert_same(load(mount(*IEEE, *write_files(tmp_path, states))), average_states(states))
 
 
 @pytest.mark.parametrize("spelling", ["float64", "float32", "float16", "bfloat16", "fp32", "fp16", "bf16"])
 def test_dtype_converts_floats_only(tmp_path, mount, spelling):
     states = [hard_state(seed) | {"ids": torch.arange(5)} for seed in range(3)]
     dtype = spelling.replace("fp", "float").replace("bf16", "bfloat16")
-    view = mount("--dtype", spelling, *write_files(tmp_path, states))
+    view = mount(*IEEE, "--dtype", spelling, *write_files(tmp_path, states))
     assert_same(load(view), average_states(states, dtype=dtype))
 
 
@@ -105,6 +107,6 @@ def test_a_source_of_weight_zero_is_not_read(tmp_path, mount):
 def test_the_same_program_runs_on_a_cpu_without_avx(tmp_path):
     states = [hard_state(seed) for seed in range(3)]
     files, old_cpu = write_files(tmp_path, states), ["qemu-x86_64", "-cpu", "qemu64"]
-    run("export", *files, tmp_path / "out/avg.safetensors", wrapper=old_cpu)
+    run("export", *IEEE, *files, tmp_path / "out/avg.safetensors", wrapper=old_cpu)
     assert_same(load_file(tmp_path / "out/avg.safetensors"), average_states(states))
     assert "avx2" in run("plan", "--cpu", "avx2", *files, wrapper=old_cpu, status=2).stderr

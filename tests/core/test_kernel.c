@@ -98,8 +98,8 @@ static void check_example(const Kernel *kernel, const Example *example) {
     for (size_t term = 0; term < example->term_count; term++)
         for (size_t i = 0; i < REPEATS; i++)
             dtype_store(dtype, example->values[term], data[term] + i * size);
-    kernel->mix(
-        &(KernelJob){example->term_count, inputs, dtypes, example->weights, example->divisor, dtype, out, REPEATS});
+    kernel->mix(&(KernelJob){example->term_count, inputs, dtypes, example->weights, example->divisor, dtype, out,
+                             REPEATS, NULL});
     for (size_t i = 0; i < REPEATS; i++)
         ck_assert_msg(load_little_endian(out + i * size, size) == example->expected, "%s, %s: %s", kernel->name,
                       dtype_info(dtype)->name, example->why);
@@ -125,7 +125,8 @@ static void check_copies_come_back(DType dtype, uint16_t quiet_nan, size_t term_
         dtypes[term] = dtype;
         divisor += weights[term] = pow(decay, (double)term);
     }
-    kernel_named("auto")->mix(&(KernelJob){term_count, inputs, dtypes, weights, divisor, dtype, out, COUNT_OF(out)});
+    kernel_named("auto")->mix(
+        &(KernelJob){term_count, inputs, dtypes, weights, divisor, dtype, out, COUNT_OF(out), NULL});
     for (size_t i = 0; i < COUNT_OF(every); i++)
         if (out[i] != (isnan(dtype_load(dtype, &every[i])) ? quiet_nan : every[i]))
             ck_abort_msg("%zu copies of %#x gave %#x", term_count, every[i], out[i]);

@@ -313,7 +313,12 @@ static void check_average(World *world, size_t term_count, const DType dtypes[4]
         plains[term] = plain_new(world, dtypes[random_below(&world->random, 4)]);
         terms[term] = scatter_somehow(world, plains[term]);
     }
-    Mix mix = {MIX_AVERAGE, dtypes[random_below(&world->random, 4)], term_count, terms, weights, 3};
+    Mix mix = {.dtype = dtypes[random_below(&world->random, 4)],
+               .term_count = term_count,
+               .terms = terms,
+               .weights = weights,
+               .divisor = 3,
+               .non_finite = NON_FINITE_ALLOW};
     Plain expected = plain_average(world, &mix, plains);
     for (int i = 0; i < 6; i++)
         check_random_range(world, &mix, expected);
@@ -364,7 +369,12 @@ START_TEST(each_chunk_is_decoded_once_without_a_cache) {
     Plain plains[] = {plain_new(&world, DTYPE_F64), plain_new(&world, DTYPE_F64)};
     const Tensor *terms[] = {scatter_in_grid(&world, plains[0], cell_shape, true),
                              scatter_in_grid(&world, plains[1], cell_shape, true)};
-    Mix mix = {MIX_AVERAGE, DTYPE_F64, 2, terms, (double[]){1, 1}, 2};
+    Mix mix = {.dtype = DTYPE_F64,
+               .term_count = 2,
+               .terms = terms,
+               .weights = (double[]){1, 1},
+               .divisor = 2,
+               .non_finite = NON_FINITE_ALLOW};
     uint64_t size = mix_size(&mix, NULL), block = mix_block_size(&mix, NULL);
     uint8_t *out = NEW_ARRAY(world.arena, uint8_t, size);
     for (uint64_t at = 0; at < size; at += block)
@@ -389,7 +399,12 @@ START_TEST(reads_are_few_and_small) {
     const Tensor *parts[] = {strided(&world, DTYPE_F16, left, NULL, 0), strided(&world, DTYPE_F16, lender, NULL, 0)};
     const Tensor *joined, *rows = strided(&world, DTYPE_F16, sparse, (uint64_t[]){32 * KIB, 2}, 0);
     uint8_t *out = NEW_ARRAY(world.arena, uint8_t, 512 * 256);
-    Mix mix = {MIX_AVERAGE, DTYPE_F16, 2, parts, (double[]){1, 1}, 2};
+    Mix mix = {.dtype = DTYPE_F16,
+               .term_count = 2,
+               .terms = parts,
+               .weights = (double[]){1, 1},
+               .divisor = 2,
+               .non_finite = NON_FINITE_ALLOW};
     ok(mix_compute(&mix, world.kernel, world.reading, NULL, 10, 5000, out));
     ck_assert(left->reads == 1 && left->bytes_read == 5000 && lender->reads == 0);
     ck_assert_uint_eq(mix_block_size(&mix, NULL), MIX_BLOCK_BYTES);

@@ -39,7 +39,7 @@ def test_txt_gives_the_figures(tmp_path, mount):
     expected = {"min": np.nanmin(mean), "max": np.nanmax(mean), "mean": np.nanmean(mean)}
     for name, value in {**expected, "norm": np.sqrt(np.nansum(mean**2))}.items():
         assert float(shown[name][0]) == pytest.approx(value)
-    for line, path, state in zip(text.splitlines()[-3:], paths, states):
+    for line, path, state in zip(text.splitlines()[-2:], paths[1:], states[1:]):
         distance = np.sqrt(np.nansum((state["big"].double().numpy() - mean) ** 2))
         assert float(line.split()[0]) == pytest.approx(distance) and line.endswith(str(path))
 
@@ -47,7 +47,7 @@ def test_txt_gives_the_figures(tmp_path, mount):
 def test_listing_computes_nothing_and_sizes_are_true(tmp_path, mount):
     states = random_states(2, torch.float64, SHAPES)
     states[0]["big"][0, :3] = torch.tensor([-1.23456789e-300, torch.inf, torch.nan], dtype=torch.float64)
-    view = mount(*write_files(tmp_path, states))
+    view = mount("--non-finite=allow", *write_files(tmp_path, states))
     sizes = {path: path.stat().st_size for path in (view / ".avgfs/tensors").iterdir()}
     assert sorted(path.name for path in sizes) == sorted(f"{name}.{kind}" for name in SHAPES for kind in ("npy", "txt"))
     assert view.stats()["computed_bytes"] == 0

@@ -203,3 +203,14 @@ def test_results_in_another_encoding_are_refused_and_kept(sweep, view, tmp_path,
     message = sweep(*SAVED, view, "@last:2", *SCORE, status=1).stderr
     assert "r.tsv" in message and "UTF-8" in message
     assert (tmp_path / "r.tsv").read_bytes() == saved
+
+
+def test_a_candidate_with_a_nan_fails_although_its_command_prints_a_score(mount, sweep, tmp_path):
+    write_run(tmp_path / "run", [{"w": torch.tensor([value])} for value in (torch.nan, 1.0, 2.0)])
+    careless = ("--", "sh", "-c", "cat {}/model.safetensors >/dev/null; echo 1")
+    done = sweep("--min", mount(tmp_path / "run"), "@last:3", "@last:2", *careless)
+    assert [line.split()[:3] for line in done.stdout.splitlines()[1:3]] == [
+        ["1", "@last:2", "1"],
+        ["-", "@last:3", "failed"],
+    ]
+    assert "checkpoint-100" in done.stderr

@@ -33,7 +33,8 @@
 /* What callers decide by. The message is only for people. */
 typedef enum {
     CAUSE_USAGE = 1,
-    CAUSE_BAD_DATA, /* the sources are damaged, or cannot be averaged */
+    CAUSE_BAD_DATA,   /* the sources are damaged, or cannot be averaged */
+    CAUSE_NON_FINITE, /* the result holds a NaN or infinity that the sources do not all share */
     CAUSE_IO,
     CAUSE_NO_RESOURCES, /* memory, descriptors, threads, disk space */
     CAUSE_SOURCE_CHANGED,

@@ -81,6 +81,10 @@ Cache *engine_cache(const Engine *engine) {
     return engine->cache;
 }
 
+const Kernel *engine_kernel(const Engine *engine) {
+    return engine->kernel;
+}
+
 size_t engine_thread_count(const Engine *engine) {
     return engine->thread_count;
 }

@@ -25,6 +25,7 @@ MUST_USE Error *engine_start(Engine *engine);
 void engine_stop(Engine *engine);
 void engine_free(Engine *engine);
 Cache *engine_cache(const Engine *engine);
+const Kernel *engine_kernel(const Engine *engine);
 size_t engine_thread_count(const Engine *engine);
 /* Called now and then: lets go of decoded chunks if nothing was read since the last call. */
 void engine_rest(Engine *engine);

@@ -3,6 +3,7 @@
 
 #if defined(__x86_64__)
 #include "core/kernel/avx2.h"
+#include "core/kernel/finite.h"
 
 #include <math.h>
 
@@ -16,10 +17,6 @@ typedef struct {
 AVX2 INLINE Wide wide_from_floats(__m256 low, __m256 high) {
     return (Wide){_mm256_cvtps_pd(_mm256_castps256_ps128(low)), _mm256_cvtps_pd(_mm256_extractf128_ps(low, 1)),
                   _mm256_cvtps_pd(_mm256_castps256_ps128(high)), _mm256_cvtps_pd(_mm256_extractf128_ps(high, 1))};
-}
-
-AVX2 INLINE __m256 floats_from_bf16(const uint8_t *at) {
-    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_128(at)), 16));
 }
 
 AVX2 INLINE __m256d doubles_from_f32(const uint8_t *at) {
@@ -120,10 +117,12 @@ AVX2 INLINE void add_group(DType dtype, KernelJob job, size_t first, size_t last
 
 AVX2 INLINE void mix_tiles(DType dtype, const KernelJob *job, size_t start, size_t end) {
     Wide carried[TILE / STEP];
-    for (; start < end; start += TILE)
+    for (; start < end; start += TILE) {
         for (size_t first = 0; first < job->term_count; first += GROUP_TERMS)
             add_group(dtype, *job, first, min_u64(first + GROUP_TERMS, job->term_count), start,
                       min_u64(start + TILE, end), carried);
+        watch_output(job, start, min_u64(start + TILE, end));
+    }
 }
 
 AVX2 void avx2_mix_wide(const KernelJob *job, size_t start, size_t end) {

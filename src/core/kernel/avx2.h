@@ -1,4 +1,4 @@
-/* Loads, stores and roundings that both AVX2 paths use. */
+/* Loads, stores and roundings that the AVX2 paths share. */
 #pragma once
 
 #include "core/kernel/kernel_private.h"
@@ -29,6 +29,10 @@ AVX2 INLINE __m256i splat_16(int value) {
 
 AVX2 INLINE __m256i splat_32(int value) {
     return kept(_mm256_set1_epi32(value));
+}
+
+AVX2 INLINE __m256 floats_from_bf16(const uint8_t *at) {
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_128(at)), 16));
 }
 
 AVX2 INLINE __m256i floats_to_f16(__m256 low, __m256 high) {

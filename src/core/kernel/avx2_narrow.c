@@ -19,6 +19,7 @@
 
 #if defined(__x86_64__)
 #include "core/kernel/avx2.h"
+#include "core/kernel/finite.h"
 
 #include <math.h>
 
@@ -30,11 +31,12 @@
 #define LEAST_WEIGHT 0x1p-60
 
 typedef struct {
-    __m256i spread;   /* the largest e, shifted to the exponent's place; if is_whole */
-    __m256 divisor;   /* if is_whole */
-    __m256 tolerance; /* the radius is this times M */
-    bool is_whole;    /* the weights are whole multiples of a power of two; otherwise they include the divisor */
-    bool divides;     /* if is_whole; a divisor that is a power of two goes into the weights, exactly */
+    __m256i spread;    /* the largest e, shifted to the exponent's place; if is_whole */
+    __m256 divisor;    /* if is_whole */
+    __m256 tolerance;  /* the radius is this times M */
+    bool is_whole;     /* the weights are whole multiples of a power of two; otherwise they include the divisor */
+    bool divides;      /* if is_whole; a divisor that is a power of two goes into the weights, exactly */
+    bool may_overflow; /* from proven elements, which are finite and, for bfloat16, far from its limit */
     float weights[MAX_TERMS];
 } Plan;
 
@@ -88,6 +90,8 @@ AVX2 static bool plan_make(const KernelJob *job, Plan *plan) {
         return false;
     size_t depth = min_u64(job->term_count, GROUP_TERMS) + divide_up(job->term_count, GROUP_TERMS);
     plan->tolerance = _mm256_set1_ps((float)((double)(depth + 2) * 0x1p-24 * gain));
+    /* 65504 rounds to infinity only once it has grown by 2^-12. */
+    plan->may_overflow = job->out_dtype == DTYPE_F16 && gain > 1 + 0x1p-13;
     plan->spread = _mm256_setzero_si256();
     plan->divisor = _mm256_set1_ps(1);
     plan->is_whole = plan_whole_weights(job, total, plan);
@@ -249,6 +253,8 @@ AVX2 INLINE size_t mix_tiles(DType dtype, bool is_whole, const KernelJob *job, c
         }
         for (size_t i = 0; i < tile.unproven_count; i++)
             avx2_mix_wide(job, tile.unproven[i], tile.unproven[i] + LANES);
+        if (plan->may_overflow)
+            watch_output(job, tile.start, tile.end);
     }
     return tile.end;
 }

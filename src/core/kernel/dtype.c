@@ -1,4 +1,4 @@
-#include "core/kernel/kernel_private.h"
+#include "core/kernel/finite.h"
 
 #include <math.h>
 #include <string.h>
@@ -93,6 +93,25 @@ static uint16_t round_to_16_bits(double value, int fraction_bits) {
     uint64_t kept = (significand + (1ULL << (dropped - 1)) - 1 + (significand >> dropped & 1)) >> dropped;
     /* The leading bit, and any carry out of it, add to the exponent. */
     return sign | min_u64(((uint64_t)(exponent - 1) << fraction_bits) + kept, infinity);
+}
+
+INLINE void load_floats(DType dtype, const void *elements, size_t count, double *values) {
+    for (size_t i = 0; i < count; i++)
+        values[i] = float_load(dtype, elements, i);
+}
+
+void dtype_load_all(DType dtype, const void *elements, size_t count, double *values) {
+    if (dtype == DTYPE_BF16)
+        load_floats(DTYPE_BF16, elements, count, values);
+    else if (DTYPES[dtype].kind == KIND_FLOAT)
+        load_floats(dtype, elements, count, values);
+    else
+        for (size_t i = 0; i < count; i++)
+            values[i] = dtype_load(dtype, (const uint8_t *)elements + i * dtype_size(dtype));
+}
+
+bool dtype_all_finite(DType dtype, const void *elements, size_t count) {
+    return floats_are_finite(dtype, elements, count);
 }
 
 void dtype_store(DType dtype, double value, void *element) {

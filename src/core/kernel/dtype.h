@@ -53,6 +53,9 @@ bool dtype_is_averaged(DType dtype);
 
 /* One element of a float, integer or boolean type, at any alignment. */
 double dtype_load(DType dtype, const void *element);
+void dtype_load_all(DType dtype, const void *elements, size_t count, double *values);
+/* Of a float type. */
+bool dtype_all_finite(DType dtype, const void *elements, size_t count);
 /* One rounding to nearest even, into a float type. Any NaN becomes the positive quiet one. */
 void dtype_store(DType dtype, double value, void *element);
 

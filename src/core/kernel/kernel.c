@@ -20,11 +20,11 @@ static void portable_mix(const KernelJob *job) {
 
 /* Slowest first. */
 static const Kernel KERNELS[] = {
-    {"portable", portable_mix},
+    {"portable", portable_mix, NULL},
 #if defined(__x86_64__)
-    {"avx2", avx2_mix},
+    {"avx2", avx2_mix, avx2_distances},
 #elif defined(__aarch64__)
-    {"neon", neon_mix},
+    {"neon", neon_mix, neon_distances},
 #endif
 };
 

@@ -66,6 +66,8 @@ void avx2_mix(const KernelJob *job);
 void avx2_mix_wide(const KernelJob *job, size_t start, size_t end);
 /* In float32, where that can be shown to give the same bits. Returns how many leading elements it did. */
 size_t avx2_mix_narrow(const KernelJob *job);
+bool avx2_distances(const DistanceJob *job);
 #elif defined(__aarch64__)
 void neon_mix(const KernelJob *job);
+bool neon_distances(const DistanceJob *job);
 #endif

@@ -1,5 +1,5 @@
 /* The formula as it is written, two binary64 lanes at a time. */
-#include "core/kernel/kernel_private.h"
+#include "core/kernel/finite.h"
 
 #if defined(__aarch64__)
 #include <arm_neon.h>
@@ -94,9 +94,11 @@ static void add_group(KernelJob job, size_t first, size_t start, size_t end, Wid
 void neon_mix(const KernelJob *job) {
     size_t end = job->count - job->count % STEP;
     Wide carried[TILE / STEP];
-    for (size_t start = 0; start < end; start += TILE)
+    for (size_t start = 0; start < end; start += TILE) {
         for (size_t first = 0; first < job->term_count; first += GROUP_TERMS)
             add_group(*job, first, start, min_u64(start + TILE, end), carried);
+        watch_output(job, start, min_u64(start + TILE, end));
+    }
     portable_mix_range(job, end, job->count);
 }
 #endif

@@ -1,5 +1,5 @@
 /* The definition of the arithmetic, in plain C. */
-#include "core/kernel/kernel_private.h"
+#include "core/kernel/finite.h"
 
 #define TILE 512
 
@@ -38,5 +38,6 @@ void portable_mix_range(const KernelJob *job, size_t start, size_t end) {
             add_term(job, term, start, count, sums);
         for (size_t i = 0; i < count; i++)
             dtype_store(job->out_dtype, sums[i] / job->divisor, (uint8_t *)job->out + (start + i) * size);
+        watch_output(job, start, start + count);
     }
 }

@@ -1,5 +1,6 @@
 #include "core/tensor/mix.h"
 #include "core/tensor/gather.h"
+#include "core/tensor/non_finite.h"
 #include "core/tensor/strided.h"
 
 #include <string.h>
@@ -101,15 +102,18 @@ static Error *combine(const Mixer *mixer, size_t count, uint8_t *out) {
     if (mix->op != MIX_AVERAGE)
         return combine_integers(mixer, count, out);
     const DTypeInfo *info = dtype_info(mix->dtype);
-    mixer->kernel->mix(&(KernelJob){.term_count = mix->term_count,
-                                    .inputs = mixer->inputs,
-                                    .dtypes = mixer->components,
-                                    .weights = mix->weights,
-                                    .divisor = mix->divisor,
-                                    .out_dtype = info->component,
-                                    .out = out,
-                                    .count = info->kind == KIND_COMPLEX ? 2 * count : count});
-    return NULL;
+    bool has_non_finite = false;
+    KernelJob job = {.term_count = mix->term_count,
+                     .inputs = mixer->inputs,
+                     .dtypes = mixer->components,
+                     .weights = mix->weights,
+                     .divisor = mix->divisor,
+                     .out_dtype = info->component,
+                     .out = out,
+                     .count = info->kind == KIND_COMPLEX ? 2 * count : count,
+                     .has_non_finite = mix->non_finite == NON_FINITE_ALLOW ? NULL : &has_non_finite};
+    mixer->kernel->mix(&job);
+    return has_non_finite ? non_finite_settle(mix, &job) : NULL;
 }
 
 /* Points inputs at a tile that starts done elements into the range. */

@@ -11,14 +11,32 @@ typedef enum {
     MIX_INTEGER_MEAN, /* unweighted; rounds down */
 } MixOp;
 
-typedef struct {
+/* What a NaN or infinity in the result does. */
+typedef enum {
+    NON_FINITE_SHARED, /* one that all the terms share stays as it is, and so does a copy's; any other is an error */
+    NON_FINITE_SHOW,   /* as the first, but the others follow IEEE: for looking at what went wrong */
+    NON_FINITE_ALLOW,  /* all follow IEEE, and nothing is looked at */
+} NonFiniteRule;
+
+typedef struct Mix Mix;
+typedef struct Flaw Flaw;
+
+/* Words such an error, since a mix knows no names. Called on any thread. */
+typedef struct MixWitness MixWitness;
+struct MixWitness {
+    Error *(*explain)(const MixWitness *witness, const Mix *mix, const Flaw *flaw);
+};
+
+struct Mix {
     MixOp op;
     DType dtype;
     size_t term_count;
     const Tensor *const *terms;
     const double *weights; /* MIX_AVERAGE only, as is the divisor */
     double divisor;
-} Mix;
+    NonFiniteRule non_finite;
+    const MixWitness *witness; /* may be NULL */
+};
 
 static inline unsigned mix_rank(const Mix *mix) {
     return mix->terms[0]->rank;

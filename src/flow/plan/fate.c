@@ -124,7 +124,12 @@ static void finish_mix(Judge *judge, Output *output, MixOp op, DType dtype, doub
         judge->shared_sources = arena_copy(planner->arena, judge->sources.items, count * sizeof(uint16_t));
         judge->shared_count = count;
     }
-    Mix mix = {op, dtype, count, judge->terms.items, judge->shared_weights, divisor};
+    Mix mix = {.op = op,
+               .dtype = dtype,
+               .term_count = count,
+               .terms = judge->terms.items,
+               .weights = judge->shared_weights,
+               .divisor = divisor};
     uint64_t hash = op * DTYPE_COUNT + dtype;
     FOR_EACH (term, judge->terms)
         hash = hash * 1000003 + tensor_hash(*term);

@@ -206,6 +206,8 @@ static const Row rows[OPTION_COUNT] = {
         parse_second_choice, AT(missing_present), NULL},
     [OPTION_RESIZED] = {{"resized", "error|present", "tensors with more rows in some sources (default: error)", 0},
         parse_second_choice, AT(resized_present), NULL},
+    [OPTION_NON_FINITE] = {{"non-finite", "error|allow", "NaN or infinity that not all sources share (default: error)", 0},
+        parse_second_choice, AT(allow_non_finite), NULL},
     [OPTION_KEEP] = {{"keep", "GLOB", "take these tensors from the template, unaveraged", OPTION_REPEATS},
         parse_text, 0, "a pattern"},
     [OPTION_DROP] = {{"drop", "GLOB", "leave these tensors out", OPTION_REPEATS},

@@ -18,6 +18,7 @@ typedef enum {
     OPTION_INTS,
     OPTION_MISSING,
     OPTION_RESIZED,
+    OPTION_NON_FINITE,
     OPTION_KEEP,
     OPTION_DROP,
     OPTION_ROOT,
@@ -81,6 +82,7 @@ typedef struct {
     bool no_normalize;
     IntsMode ints;
     bool missing_present, resized_present, bare, hide_train_state;
+    bool allow_non_finite;
     int64_t template;
     const char *format, *name, *layout, *cpu;
     DType dtype;

@@ -8,7 +8,8 @@
 static Error *read_arguments(Session *session) {
     const SessionRequest *request = session->request;
     Options from_file = {0};
-    session->command = (Command){request->command_head, request->command_tail, request->sources, false};
+    session->command =
+        (Command){request->command_head, request->command_tail, request->sources, false, request->command_verb};
     FOR_EACH (source, request->sources) {
         if (!recipe_file_recognise(*source)) {
             VEC_PUSH(session->arena, &session->search.wanted, (Wanted){*source, NO_STEP, NULL});
@@ -53,9 +54,10 @@ static Error *open_root(Session *session) {
 Error *session_open(const SessionRequest *request, Session **opened) {
     Arena *arena = arena_new();
     AUTO(session) Session *session = NEW(arena, Session);
-    *session = (Session){.arena = arena,
-                         .request = request,
-                         .setting = {.shared = request->shared, .single_file = request->single_file}};
+    *session = (Session){
+        .arena = arena,
+        .request = request,
+        .setting = {.shared = request->shared, .single_file = request->single_file, .plan_only = request->plan_only}};
     pthread_mutex_init(&session->making, NULL);
     pthread_mutex_init(&session->lock, NULL);
     pthread_condattr_t monotonic;

@@ -15,12 +15,14 @@ typedef struct {
     const char *mount_point;
     bool shared;             /* other users can read the mount */
     bool single_file;        /* for export: show a folder's model as one file, without its side files */
+    bool plan_only;          /* for a check: the view shows no files */
     VisitTimes *visit_times; /* for export; or NULL */
     /* The command's text before and after its sources, quoted for a shell, to print it again in recipe order. */
     const char *command_head, *command_tail;
     /* For what only the owner of the process may do. Either may be NULL; they are called from any thread. */
     void (*on_log)(const char *message);
     void (*on_views_dropped)(void);
+    const char *command_verb; /* as in a Command */
 } SessionRequest;
 
 /* Finds and checks the sources and builds the session's own view. Leaves no thread running, so a fork may follow. */

@@ -7,6 +7,8 @@ typedef struct {
     const char *head, *tail; /* before and after the sources, quoted for a shell */
     Strings sources;
     bool is_recipe; /* the one source is a recipe file */
+    /* The head less its view options, as in "avgfs export --force"; NULL unless the command can simply be run again. */
+    const char *verb;
 } Command;
 
 /* Adds a last line: the command again, with further options, which are quoted for a shell. Where command is NULL, as

@@ -9,6 +9,7 @@ typedef struct {
     Engine *engine;
     const Catalog *assets;
     bool shared, single_file;
+    bool plan_only; /* the tree holds no checkpoint */
 } ViewSetting;
 
 /* options are copied. One view is made at a time. */

@@ -21,6 +21,7 @@ static Error *add_inspection(View *view) {
         TRY(tree_add_text(view->files.tree, ".avgfs/recipe.json", recipe.data, recipe.length));
         /* Made when it is read, so that a thousand views do not each hold one. */
         TRY(add_live(view, LIVE_TENSORS, ".avgfs/tensors.tsv"));
+        TRY(add_live(view, LIVE_NON_FINITE, NON_FINITE_FILE));
         TRY(tree_add_computed(view->files.tree, ".avgfs/tensors", view_tensor_files(view)));
     }
     TRY(add_live(view, LIVE_STATS, ".avgfs/stats.json"));
@@ -49,6 +50,7 @@ static Error *add_checkpoint(const Making *making) {
     TRY(recipe_make(view->arena, making->reading, making->set, &options, making->command, &view->recipe));
     TRY(plan_make(view->arena, making->reading, &view->recipe, view->setting.assets, view->setting.single_file,
                   &view->plan));
+    view_watch_mixes(view);
     copy_lines(view->arena, &view->warnings, &view->recipe.warnings);
     copy_lines(view->arena, &view->warnings, &view->plan.warnings);
     bool is_public = view->setting.assets->facts.is_public;
@@ -61,7 +63,7 @@ static Error *add_checkpoint(const Making *making) {
     if (view->is_private)
         VEC_PUSH(view->arena, &view->warnings,
                  "not everyone may reach and read every source, so other users cannot read this view");
-    return view_write_checkpoint(view, making->reading);
+    return view->setting.plan_only ? NULL : view_write_checkpoint(view, making->reading);
 }
 
 static Error *fill_view(void *context) {
@@ -178,6 +180,8 @@ static Error *take_snapshot(void *context) {
         engine_add_log(view->setting.engine, &snapshot->text);
     } else if (snapshot->kind == LIVE_TENSORS) {
         view_tensor_table(view, &snapshot->text);
+    } else if (snapshot->kind == LIVE_NON_FINITE && view->non_finite) {
+        text_format(&snapshot->text, "%s\n", error_message(view->non_finite));
     } else if (snapshot->kind == LIVE_LATEST) {
         char latest[LATEST_BYTES];
         pthread_mutex_lock(&view->lock);
@@ -232,7 +236,7 @@ Error *view_stat(View *view, Node node, NodeInfo *info) {
 }
 
 Error *view_read(View *view, Node node, uint64_t offset, size_t length, Deliver deliver, void *context) {
-    return engine_read(&view->files, node, offset, length, deliver, context);
+    return view_note_failure(view, engine_read(&view->files, node, offset, length, deliver, context));
 }
 
 const LateChecksum *view_checksums(View *view, Node node, size_t *count) {

@@ -5,6 +5,9 @@
 
 typedef struct View View;
 
+/* Empty until a read of the view has met a NaN or infinity that the sources do not all share; then the refusal. */
+#define NON_FINITE_FILE ".avgfs/non-finite.txt"
+
 typedef struct {
     bool is_folder;
     bool is_live;    /* its text changes: read it with view_snapshot */

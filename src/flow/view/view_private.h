@@ -6,7 +6,7 @@
 
 #include <pthread.h>
 
-typedef enum { LIVE_STATS, LIVE_ERRORS, LIVE_TENSORS, LIVE_LATEST, LIVE_KINDS } LiveKind;
+typedef enum { LIVE_STATS, LIVE_ERRORS, LIVE_TENSORS, LIVE_LATEST, LIVE_NON_FINITE, LIVE_KINDS } LiveKind;
 
 struct View {
     CountedTree files; /* its references are the view's */
@@ -24,11 +24,21 @@ struct View {
     Node live[LIVE_KINDS]; /* ROOT_NODE where there is none */
     pthread_mutex_t lock;  /* for latest, and the index of .avgfs/tensors */
     char *latest;
+    Error *_Atomic non_finite; /* the first read's that failed for this cause */
 };
 
 /* The checkpoint's own files. */
 MUST_USE Error *view_write_checkpoint(View *view, Reading *reading);
 MUST_USE Error *view_add_side_files(View *view, Reading *reading, Tree *tree, bool with_template_files);
+/* Applies the option non-finite to the plan's mixes, and lets their errors name the tensor and the source. */
+void view_watch_mixes(View *view);
+/* Returns the error, having kept a copy for NON_FINITE_FILE if it belongs there. */
+MUST_USE Error *view_note_failure(View *view, Error *error);
+/* These end a refusal with the view's command: with further options, or without each source whose entry in left_out is
+ * not NULL. */
+MAKES_ERROR Error *hint_command_with(Arena *arena, Error *error, const Recipe *recipe, const char *options);
+MAKES_ERROR Error *hint_command_without(Arena *arena, Error *error, const Recipe *recipe, const char *const *left_out);
+void command_add_skip(Text *text, const char *label);
 /* The computed folder .avgfs/tensors. */
 const Computed *view_tensor_files(View *view);
 /* The text of NAME.txt, whose size does not depend on the values. Neither uses an arena. */

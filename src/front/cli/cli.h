@@ -1,12 +1,21 @@
 /* The command line: parsing it, and what the commands share. */
 #pragma once
 
+#include "flow/view/check.h"
 #include "front/fuse/daemon.h"
 
 #include <stdio.h>
 #include <sys/resource.h>
 
-typedef enum { COMMAND_MOUNT, COMMAND_EXEC, COMMAND_EXPORT, COMMAND_PLAN, COMMAND_UNMOUNT, COMMAND_COUNT } CommandId;
+typedef enum {
+    COMMAND_MOUNT,
+    COMMAND_EXEC,
+    COMMAND_EXPORT,
+    COMMAND_PLAN,
+    COMMAND_CHECK,
+    COMMAND_UNMOUNT,
+    COMMAND_COUNT
+} CommandId;
 
 /* The program's own options; those that shape a view are in options.h. */
 typedef enum {
@@ -17,6 +26,7 @@ typedef enum {
     FLAG_FORCE,
     FLAG_PART,
     FLAG_JSON,
+    FLAG_HTML,
     FLAG_LAZY,
     FLAG_QUIET,
     FLAG_HELP,
@@ -49,6 +59,18 @@ typedef struct {
     const char *name, *argument, *help;
 } FlagInfo;
 
+typedef struct {
+    const char *activity;
+    bool is_wanted;
+    int percent; /* on the screen, or -1 */
+} Progress;
+
+/* It shows only on a terminal, and not with -q. */
+Progress progress_new(const Invocation *invocation, const char *activity);
+/* context is a Progress. Always true, for a job that asks whether to go on. */
+bool progress_show(void *context, uint64_t done, uint64_t total);
+void progress_clear(Progress *progress);
+
 const CommandInfo *command_info(CommandId id);
 const FlagInfo *flag_info(FlagId id);
 bool flag_applies(FlagId id, CommandId command);
@@ -60,6 +82,10 @@ MUST_USE Error *cli_print(FILE *stream, const Text *text);
 void cli_describe(const Invocation *invocation, const View *view);
 /* To stderr unless -q: a label and a path. */
 void cli_announce(const Invocation *invocation, const char *label, const char *path);
+/* Lets a refusal that comes while reading end with this command, mended. */
+void cli_offer_retyping(Invocation *invocation);
+/* check_complete_refusal, with progress. */
+MUST_USE Error *cli_complete_refusal(const Invocation *invocation, View *view, Error *error);
 /* Checks point, which is resolved, and opens a session for it. */
 MUST_USE Error *cli_open_for_mount(Invocation *invocation, const char *point, Session **session);
 /* Mounts on an existing folder, and gives the absolute path to load. */
@@ -69,6 +95,7 @@ MUST_USE Error *command_mount(Invocation *invocation);
 MUST_USE Error *command_exec(Invocation *invocation);
 MUST_USE Error *command_export(Invocation *invocation);
 MUST_USE Error *command_plan(Invocation *invocation);
+MUST_USE Error *command_check(Invocation *invocation);
 MUST_USE Error *command_unmount(Invocation *invocation);
 MUST_USE Error *command_help(Invocation *invocation);
 MUST_USE Error *command_version(Invocation *invocation);

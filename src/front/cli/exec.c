@@ -3,6 +3,7 @@
 #include "front/fuse/mount_table.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -90,9 +91,8 @@ static Error *unmount(Arena *arena, const char *point) {
     return mount.is_avgfs ? mount_remove(&mount, true) : NULL;
 }
 
-static Error *mount_temporarily(Invocation *invocation, const char *point, Signals *signals, const char **load_path) {
-    AUTO(session) Session *session = NULL;
-    TRY(cli_open_for_mount(invocation, point, &session));
+static Error *mount_temporarily(Invocation *invocation, Session *session, const char *point, Signals *signals,
+                                const char **load_path) {
     block_signals(signals);
     if (mkdir(point, 0700))
         return mount_refusal(error_hint(error_system("cannot create it"), "Set TMPDIR to a writable folder."), point);
@@ -104,16 +104,53 @@ static Error *mount_temporarily(Invocation *invocation, const char *point, Signa
     return error;
 }
 
+/* A file of the mount as an error; NULL if it is empty, or the mount has gone. */
+static Error *read_failure(Arena *arena, const char *point, const char *file, ErrorCause cause) {
+    Text text = {.arena = arena};
+    error_free(disk_read(AT_FDCWD, path_join(arena, point, file), &text));
+    Error *error = NULL;
+    for (char *rest = text.data, *line; (line = strsep(&rest, "\n")) && *line;)
+        error = error ? error_hint(error, "%s", line) : error_because(cause, "%s", line);
+    return error;
+}
+
+/* A loader that mapped the view gets no error from a failed read, only a signal. */
+static bool died_of_a_read(const Invocation *invocation) {
+    return invocation->status == STATUS_SIGNAL + SIGBUS;
+}
+
+static void explain_bus_error(const Invocation *invocation, const char *point) {
+    AUTO(error) Error *log = read_failure(invocation->arena, point, ".avgfs/errors.log", CAUSE_IO);
+    if (log)
+        fprintf(stderr, "avgfs: the command died of SIGBUS, because a read of the view failed:\n%s\n",
+                error_message(log));
+}
+
+static Error *refuse_result(const Invocation *invocation, Session *session, const Signals *signals, Error *error) {
+    /* Reading the sources again takes a while, and Ctrl-C may end it. */
+    sigprocmask(SIG_SETMASK, &signals->inherited_mask, NULL);
+    AUTO(view) View *view = session_root(session);
+    return error_context(cli_complete_refusal(invocation, view, error), "the command %s",
+                         died_of_a_read(invocation) ? "died of SIGBUS, because it could not read the view"
+                                                    : "could not read the view");
+}
+
 Error *command_exec(Invocation *invocation) {
     const char *point = NULL, *load_path = "";
     Signals signals;
     TRY(choose_mount_point(invocation->arena, &point));
-    TRY(mount_temporarily(invocation, point, &signals, &load_path));
+    cli_offer_retyping(invocation);
+    AUTO(session) Session *session = NULL;
+    TRY(cli_open_for_mount(invocation, point, &session));
+    TRY(mount_temporarily(invocation, session, point, &signals, &load_path));
     Error *error = run_program(invocation, &signals, load_path);
+    Error *refusal = error ? NULL : read_failure(invocation->arena, point, NON_FINITE_FILE, CAUSE_NON_FINITE);
+    if (!refusal && died_of_a_read(invocation))
+        explain_bus_error(invocation, point);
     /* The exit status stays the command's. */
     AUTO(error) Error *leftover = unmount(invocation->arena, point);
     if (leftover)
         fprintf(stderr, "avgfs: %s\n", error_message(leftover));
     rmdir(point);
-    return error;
+    return refusal ? refuse_result(invocation, session, &signals, refusal) : error;
 }

@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #define MAX_PARTS 100000
-#define CLEAR_LINE "\r\033[K"
 
 static Error *parse_part(Arena *arena, const char *value, Export *export) {
     size_t length = strcspn(value, "/");
@@ -19,14 +18,8 @@ static Error *parse_part(Arena *arena, const char *value, Export *export) {
     return NULL;
 }
 
-static void show_progress(void *context, uint64_t done, uint64_t total) {
-    int *shown = context, percent = total ? (int)(100.0 * (double)done / (double)total) : 100;
-    if (percent == *shown)
-        return;
-    *shown = percent;
-    uint64_t buffer[256];
-    AUTO(arena) Arena *arena = arena_in(buffer, sizeof buffer);
-    fprintf(stderr, CLEAR_LINE "Writing: %d%% of %s", percent, size_to_string(arena, total));
+static void show_progress(void *progress, uint64_t done, uint64_t total) {
+    progress_show(progress, done, total);
 }
 
 static void block_stop_signals(sigset_t *signals) {
@@ -60,18 +53,18 @@ static void report(const Invocation *invocation, const Export *export, const Exp
 }
 
 static Error *run_until_stopped(const Invocation *invocation, Export export) {
-    int shown = -1;
-    if (!invocation->flags[FLAG_QUIET] && isatty(STDERR_FILENO)) {
-        export.show_progress = show_progress;
-        export.context = &shown;
-    }
+    Progress progress = progress_new(invocation, "Writing");
+    export.show_progress = show_progress;
+    export.context = &progress;
     block_stop_signals(&export.stop_signals);
     ExportResult result;
     Error *error = export_run(invocation->arena, &export, &result);
-    if (shown >= 0)
-        fputs(CLEAR_LINE, stderr);
+    progress_clear(&progress);
     /* With all cleaned up, a pending signal may now end the program, so that the caller sees which. */
     sigprocmask(SIG_UNBLOCK, &export.stop_signals, NULL);
+    /* Not in each task of a shared export, where each would read all the sources. */
+    if (!export.part_count)
+        error = cli_complete_refusal(invocation, export.view, error);
     if (error)
         return error_context(error, "cannot export to %s", invocation->target);
     report(invocation, &export, &result);
@@ -84,6 +77,7 @@ Error *command_export(Invocation *invocation) {
     if (invocation->flags[FLAG_PART])
         TRY(parse_part(arena, invocation->flags[FLAG_PART], &export));
     TRY(export_prepare(arena, invocation->target, &invocation->request, &export));
+    cli_offer_retyping(invocation);
     AUTO(session) Session *session = NULL;
     TRY(session_open(&invocation->request, &session));
     AUTO(view) View *view = session_root(session);

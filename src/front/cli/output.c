@@ -20,3 +20,18 @@ void cli_announce(const Invocation *invocation, const char *label, const char *p
     if (!invocation->flags[FLAG_QUIET])
         fprintf(stderr, "%s %s\n", label, text_string(&text));
 }
+
+void cli_offer_retyping(Invocation *invocation) {
+    const char *verb = arena_format(invocation->arena, "avgfs %s%s", command_info(invocation->command)->name,
+                                    invocation->flags[FLAG_FORCE] ? " --force" : "");
+    if (invocation->flags[FLAG_PART])
+        verb = arena_format(invocation->arena, "%s --part %s", verb, invocation->flags[FLAG_PART]);
+    invocation->request.command_verb = verb;
+}
+
+Error *cli_complete_refusal(const Invocation *invocation, View *view, Error *error) {
+    Progress progress = progress_new(invocation, "Found NaN or infinity; looking for more");
+    error = check_complete_refusal(invocation->arena, view, &(CheckWatch){progress_show, &progress}, error);
+    progress_clear(&progress);
+    return error;
+}

@@ -4,6 +4,7 @@ enum {
     MOUNT = 1 << COMMAND_MOUNT,
     EXPORT = 1 << COMMAND_EXPORT,
     PLAN = 1 << COMMAND_PLAN,
+    CHECK = 1 << COMMAND_CHECK,
     UNMOUNT = 1 << COMMAND_UNMOUNT,
     ALL = (1 << COMMAND_COUNT) - 1,
 };
@@ -17,6 +18,8 @@ static const CommandInfo commands[COMMAND_COUNT] = {
                         "write the average to a folder, or to a file such as NAME.safetensors", "DEST", command_export},
     [COMMAND_PLAN] = {"plan", "SOURCE...", "print the sources, their weights and each tensor's fate", NULL,
                       command_plan},
+    [COMMAND_CHECK] = {"check", "SOURCE...", "read the sources, and say which diverged, repeat or do not belong", NULL,
+                       command_check},
     [COMMAND_UNMOUNT] = {"unmount", "MOUNTPOINT", "end a mount, or name the processes that keep it busy", "MOUNTPOINT",
                          command_unmount},
 };
@@ -29,7 +32,8 @@ static const FlagInfo flags[FLAG_COUNT] = {
     [FLAG_SINGLE_THREAD] = {'s', MOUNT, "single-thread", NULL, "mount: serve one request at a time"},
     [FLAG_FORCE] = {0, EXPORT, "force", NULL, "export: replace an earlier export"},
     [FLAG_PART] = {0, EXPORT, "part", "I/N", "export: write share I of N, from 0; DEST appears when all are done"},
-    [FLAG_JSON] = {0, PLAN, "json", NULL, "plan: print the recipe"},
+    [FLAG_JSON] = {0, PLAN | CHECK, "json", NULL, "plan: print the recipe; check: print the report as JSON"},
+    [FLAG_HTML] = {0, CHECK, "html", "FILE", "check: also write the report as a web page"},
     [FLAG_LAZY] = {'z', UNMOUNT, "lazy", NULL, "unmount: detach at once, and let open files finish"},
     [FLAG_QUIET] = {'q', ALL, "quiet", NULL, "leave out the table of sources, and progress"},
     [FLAG_HELP] = {'h', ALL, "help", NULL, "print this text"},
