@@ -107,6 +107,12 @@ PARSER(parse_ints) {
     return index >= 0;
 }
 
+PARSER(parse_lora) {
+    int index = choice_index(row->info.argument, value);
+    options->lora = index < 0 ? LORA_EXACT : (LoraMode)index;
+    return index >= 0;
+}
+
 PARSER(parse_dtype) {
     static const DType dtypes[] = {DTYPE_F64, DTYPE_F32, DTYPE_F16, DTYPE_BF16};
     int index = choice_index("float64|float32|float16|bfloat16|fp64|fp32|fp16|bf16", value);
@@ -208,6 +214,10 @@ static const Row rows[OPTION_COUNT] = {
         parse_second_choice, AT(resized_present), NULL},
     [OPTION_NON_FINITE] = {{"non-finite", "error|allow", "NaN or infinity that not all sources share (default: error)", 0},
         parse_second_choice, AT(allow_non_finite), NULL},
+    [OPTION_LORA] = {{"lora", "exact|factors", "join LoRA adapters exactly (default), or average each factor", 0},
+        parse_lora, 0, NULL},
+    [OPTION_DEQUANTIZE] = {{"dequantize", NULL, "decode FP8, int8, MXFP4 and nf4 weights before averaging", 0},
+        parse_flag, AT(dequantize), FLAG},
     [OPTION_KEEP] = {{"keep", "GLOB", "take these tensors from the template, unaveraged", OPTION_REPEATS},
         parse_text, 0, "a pattern"},
     [OPTION_DROP] = {{"drop", "GLOB", "leave these tensors out", OPTION_REPEATS},

@@ -19,6 +19,8 @@ typedef enum {
     OPTION_MISSING,
     OPTION_RESIZED,
     OPTION_NON_FINITE,
+    OPTION_LORA,
+    OPTION_DEQUANTIZE,
     OPTION_KEEP,
     OPTION_DROP,
     OPTION_ROOT,
@@ -58,6 +60,8 @@ typedef struct {
 } OptionInfo;
 
 typedef enum { INTS_TEMPLATE, INTS_SUM, INTS_MEAN, INTS_ERROR } IntsMode;
+/* The last is for check, which compares each source's own factors or, where they do not line up, their products. */
+typedef enum { LORA_EXACT, LORA_FACTORS, LORA_INSPECT } LoraMode;
 typedef enum { WEIGHTS_UNIFORM, WEIGHTS_LIST, WEIGHTS_RAMP, WEIGHTS_EMA, WEIGHTS_WSM } WeightsKind;
 typedef enum { WSM_LINEAR, WSM_COSINE, WSM_SQRT } WsmCurve;
 typedef VEC(int64_t) Counts;
@@ -82,7 +86,8 @@ typedef struct {
     bool no_normalize;
     IntsMode ints;
     bool missing_present, resized_present, bare, hide_train_state;
-    bool allow_non_finite;
+    bool allow_non_finite, dequantize;
+    LoraMode lora;
     int64_t template;
     const char *format, *name, *layout, *cpu;
     DType dtype;
