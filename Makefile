@@ -33,6 +33,9 @@ $(BUILD)/%.o: %.c
 	@echo "  CC $<"
 	@$(CC) $(AVGFS_CFLAGS) $(CPPFLAGS) $(CFLAGS) -MMD -MP -c -o $@ $<
 
+# The assembler includes it, which no dependency file records.
+$(BUILD)/src/flow/view/check_html.o: src/flow/view/report.css
+
 clean:
 	rm -rf $(BUILD)
 

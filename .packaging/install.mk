@@ -32,6 +32,7 @@ install: $(BUILD)/avgfs
 	@for page in $(DOCUMENTS); do \
 		sed -E '$(UNLINK_MANUALS)' $$page | $(INSTALL) -D -m 644 /dev/stdin "$(INSTALL_ROOT)/share/doc/avgfs/$$page" || exit; \
 	done
+	@$(INSTALL) -m 644 -t "$(INSTALL_ROOT)/share/doc/avgfs/docs" docs/*.png
 	@$(INSTALL) -D -m 644 .packaging/completion.bash "$(INSTALL_ROOT)/$(COMPLETIONS)/avgfs"
 	@for folder in $(UNIT_FOLDERS); do \
 		sed 's|/usr/bin/avgfs|$(PREFIX)/bin/avgfs|' mount-scripts/$(UNIT) | \

@@ -22,7 +22,7 @@ from hf_models import save_all
 from oracle import average_states
 from scripts import mounts_below
 
-COMMANDS = ["mount", "exec", "export", "plan", "unmount"]
+COMMANDS = ["mount", "exec", "export", "plan", "check", "unmount"]
 PAGE_MODULES = {module.name for module in pkgutil.iter_modules(manual_pages.__path__)}
 
 

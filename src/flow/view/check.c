@@ -86,9 +86,8 @@ static void take_roots(double *squares, size_t count) {
         squares[i] = sqrt(squares[i]);
 }
 
-static void finish_figures(Arena *arena, Check *check) {
+static void finish_figures(Check *check) {
     size_t count = check->sources.count;
-    double *steps = NEW_ARRAY(arena, double, count);
     check->norm = sqrt(check->norm);
     take_roots(check->distances, count * check->reach);
     FOR_EACH (source, check->sources) {
@@ -101,8 +100,6 @@ static void finish_figures(Arena *arena, Check *check) {
         layer->from_previous[0] = NAN;
         take_roots(layer->from_average, count);
         take_roots(layer->from_previous, count);
-        layer->movement =
-            share_of(median_of(memcpy(steps, layer->from_previous, count * sizeof *steps), count), layer->norm);
     }
 }
 
@@ -133,7 +130,7 @@ Error *check_run(Arena *arena, View *view, CheckDepth depth, const CheckWatch *w
     check->reach = depth == CHECK_NON_FINITE ? 0 : count <= CHECK_ALL_PAIRS ? count - 1 : NEAR_REACH;
     check->distances = NEW_ARRAY(arena, double, count * check->reach);
     TRY(check_measure(&survey, watch));
-    finish_figures(arena, check);
+    finish_figures(check);
     if (depth == CHECK_NON_FINITE)
         return NULL;
     rank_tensors(&survey);

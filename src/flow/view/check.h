@@ -39,7 +39,7 @@ typedef struct {
     const char *name;
     double norm;                          /* of the average */
     double *from_average, *from_previous; /* for each source */
-    double movement;                      /* the median of from_previous, over norm */
+    double movement;                      /* the median of from_previous between sound sources, over norm */
 } CheckedLayer;
 
 typedef struct {

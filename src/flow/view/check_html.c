@@ -110,15 +110,17 @@ static HeatMap heat_map_new(const Page *page, size_t row_count) {
 }
 
 /* Logarithmic, so that one stranger does not bleach the rest; and wide enough that equal figures look equal. */
-static void choose_scale(HeatMap *map, size_t count) {
-    map->least = INFINITY;
-    for (size_t i = 0; i < count; i++) {
-        if (map->shares[i] > 0 && isfinite(map->shares[i])) {
-            map->least = fmin(map->least, map->shares[i]);
-            map->most = fmax(map->most, map->shares[i]);
-        }
-    }
-    map->least = fmax(fmin(map->least, map->most / 2), map->most / 1000);
+static void choose_scale(Arena *arena, HeatMap *map, size_t cell_count) {
+    double *shown = NEW_ARRAY(arena, double, cell_count);
+    size_t count = 0;
+    for (size_t i = 0; i < cell_count; i++)
+        if (map->shares[i] > 0 && isfinite(map->shares[i]))
+            shown[count++] = map->shares[i];
+    if (!count)
+        return;
+    double median = median_of(shown, count);
+    map->most = shown[count - 1];
+    map->least = fmin(fmax(shown[0], median / 3), map->most / 2);
 }
 
 static int shade_of(const HeatMap *map, double share) {
@@ -151,7 +153,7 @@ static void add_legend(const Page *page, const HeatMap *map) {
     Text *text = page->text;
     if (map->most == 0)
         return;
-    text_format(text, "<p class=legend>%s ", check_percent(text->arena, map->least));
+    text_format(text, "<p class=legend>&le; %s ", check_percent(text->arena, map->least));
     for (int shade = 1; shade <= SHADES; shade++)
         text_format(text, "<i class=h%d></i>", shade);
     text_format(text, " %s</p>", check_percent(text->arena, map->most));
@@ -162,7 +164,7 @@ static void add_heat_map(const Page *page, HeatMap *map) {
     Text *text = page->text;
     size_t count = page->check->sources.count, span = divide_up(count, MOST_COLUMNS);
     size_t numbered = count <= 2 * COLUMNS_WITH_FIGURES ? 1 : 4;
-    choose_scale(map, map->row_count * count);
+    choose_scale(text->arena, map, map->row_count * count);
     text_format(text, "<div class=scroll><table class=\"heat%s\"><tr><td>",
                 count <= COLUMNS_WITH_FIGURES ? "" : " dense");
     for (size_t i = 0; i < count; i += span * numbered)
@@ -190,7 +192,8 @@ static void add_distances(const Page *page) {
         for (size_t b = 0; b < count; b++)
             map.shares[a * count + b] = a == b ? -1 : share_of(check_distance(check, a, b), check->norm);
     }
-    add_heading(page, "Distances between sources", "A run drifts away from the diagonal. A stranger is a cross.");
+    add_heading(page, "Distances between sources",
+                "Along a run they grow away from the diagonal. A source that does not belong is a dark cross.");
     add_heat_map(page, &map);
 }
 

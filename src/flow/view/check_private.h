@@ -27,6 +27,11 @@ static inline double *check_distance_slot(const Check *check, size_t earlier, si
 /* Leaves each norm and distance in the check squared. */
 MUST_USE Error *check_measure(Survey *survey, const CheckWatch *watch);
 void check_judge(Arena *arena, Check *check);
+/* Among the sources that are still thought sound. */
+void check_find_strangers(Arena *arena, Check *check);
+
+#define FIND(arena, check, verdict, ...) \
+    VEC_PUSH(arena, &(check)->findings, (Finding){verdict, arena_format(arena, __VA_ARGS__)})
 
 const char *verdict_name(Verdict verdict);
 /* 0 where the part is 0, even of nothing. */
@@ -35,5 +40,5 @@ static inline double share_of(double part, double whole) {
 }
 /* "3.2%", or "-" for NaN. */
 const char *check_percent(Arena *arena, double share);
-/* Of those that are not NaN; NaN if none. Reorders them. */
+/* Of those that are not NaN; NaN if none. Sorts them, with NaN last. */
 double median_of(double *values, size_t count);

@@ -8,16 +8,7 @@
 
 /* Weights that are this many times the size of the others' have blown up. */
 #define EXPLODED 10
-/* A source is far if its gap to the rest is this many times their width, and also this share of their size: the last
- * saves of a decaying schedule lie very close together, and that does not make the one before them a stranger. */
-#define FAR_WIDTHS 4
-#define FAR_SHARE 0.01
-/* Models from one start keep a cosine near 1, and from different starts one near 0. */
-#define RELATED_COSINE 0.5
 enum { NAMED_LAYERS = 3 };
-
-#define FIND(arena, check, verdict, ...) \
-    VEC_PUSH(arena, &(check)->findings, (Finding){verdict, arena_format(arena, __VA_ARGS__)})
 
 const char *verdict_name(Verdict verdict) {
     static const char *const names[] = {"sound", "diverged", "duplicate", "far"};
@@ -84,103 +75,23 @@ static void find_duplicates(Arena *arena, Check *check) {
             if (!are_equal(check, earlier, later))
                 continue;
             source->other = earlier;
-            FIND(arena, check, source->verdict = VERDICT_DUPLICATE, "%s duplicates %s, which so counts twice",
+            FIND(arena, check, source->verdict = VERDICT_DUPLICATE, "%s duplicates %s, so those weights count twice",
                  source->label, check->sources.items[earlier].label);
         }
     }
 }
 
-static double cosine(const Check *check, size_t a, size_t b) {
-    double x = check->sources.items[a].norm, y = check->sources.items[b].norm, gap = check_distance(check, a, b);
-    return x && y ? (x * x + y * y - gap * gap) / (2 * x * y) : 1;
-}
-
-/* The sound sources that belong together, gathered nearest first. */
-typedef struct {
-    Check *check;
-    bool *is_member;
-    double *gaps; /* from each source to its nearest member, which is its "other" */
-    size_t count;
-    double width, least_cosine;
-} Group;
-
-static bool is_outside(const Group *group, size_t source) {
-    return group->check->sources.items[source].verdict == VERDICT_SOUND && !group->is_member[source];
-}
-
-static void join(Group *group, size_t source) {
-    Check *check = group->check;
-    if (group->count++)
-        group->least_cosine = fmin(group->least_cosine, cosine(check, source, check->sources.items[source].other));
-    group->is_member[source] = true;
-    for (size_t i = 0; i < check->sources.count; i++) {
-        double distance = check_distance(check, source, i);
-        if (group->is_member[i]) {
-            group->width = fmax(group->width, distance);
-        } else if (is_outside(group, i) && distance < group->gaps[i]) {
-            group->gaps[i] = distance;
-            check->sources.items[i].other = source;
-        }
+/* A step to or from a source at fault says nothing about training. */
+static void measure_movement(Arena *arena, Check *check) {
+    const CheckedSource *sources = check->sources.items;
+    double *steps = NEW_ARRAY(arena, double, check->sources.count);
+    FOR_EACH (layer, check->layers) {
+        size_t count = 0;
+        for (size_t i = 1; i < check->sources.count; i++)
+            if (sources[i - 1].verdict == VERDICT_SOUND && sources[i].verdict == VERDICT_SOUND)
+                steps[count++] = layer->from_previous[i];
+        layer->movement = share_of(median_of(steps, count), layer->norm);
     }
-}
-
-/* The source outside the group with the least finite value, or SIZE_MAX. */
-static size_t least_outside(const Group *group, const double *values) {
-    size_t best = SIZE_MAX;
-    for (size_t i = 0; i < group->check->sources.count; i++)
-        if (is_outside(group, i) && values[i] < (best == SIZE_MAX ? INFINITY : values[best]))
-            best = i;
-    return best;
-}
-
-/* The one with the least median distance to the others, which lies in the majority if there is one. */
-static size_t most_central(Arena *arena, const Group *group) {
-    const Check *check = group->check;
-    size_t count = check->sources.count;
-    double *medians = NEW_ARRAY(arena, double, count), *row = NEW_ARRAY(arena, double, count);
-    for (size_t a = 0; a < count; a++) {
-        size_t known = 0;
-        for (size_t b = a - min_u64(a, check->reach); b < min_u64(count, a + check->reach + 1); b++)
-            if (is_outside(group, b))
-                row[known++] = b == a ? NAN : check_distance(check, a, b);
-        medians[a] = median_of(row, known);
-    }
-    return least_outside(group, medians);
-}
-
-static bool is_far(const Group *group, size_t source) {
-    const Check *check = group->check;
-    size_t nearest = check->sources.items[source].other;
-    double gap = group->gaps[source];
-    if (gap > FAR_WIDTHS * group->width && gap > FAR_SHARE * check->sources.items[nearest].norm)
-        return true;
-    return !check->has_adapters && group->least_cosine >= RELATED_COSINE &&
-           cosine(check, source, nearest) < RELATED_COSINE;
-}
-
-static void find_far(Arena *arena, Check *check) {
-    size_t count = check->sources.count, sound = 0;
-    Group group = {check, NEW_ARRAY(arena, bool, count), NEW_ARRAY(arena, double, count), .least_cosine = 1};
-    for (size_t i = 0; i < count; i++) {
-        sound += is_outside(&group, i);
-        group.gaps[i] = INFINITY;
-    }
-    for (size_t next = most_central(arena, &group); next != SIZE_MAX; next = least_outside(&group, group.gaps)) {
-        CheckedSource *source = &check->sources.items[next];
-        if (group.count <= sound / 2 || !is_far(&group, next)) {
-            join(&group, next);
-            continue;
-        }
-        FIND(arena, check, source->verdict = VERDICT_FAR,
-             "%s does not belong: it lies %s from the nearest of the rest, which lie within %s of each other",
-             source->label, check_percent(arena, share_of(group.gaps[next], check->norm)),
-             check_percent(arena, share_of(group.width, check->norm)));
-    }
-    if (!check->has_adapters && group.least_cosine < RELATED_COSINE)
-        FIND(arena, check, VERDICT_SOUND,
-             "some sources have little in common (cosine %.2f), as if trained from different starts; such weights "
-             "seldom average well",
-             group.least_cosine);
 }
 
 static void describe_movement(Arena *arena, Check *check) {
@@ -226,8 +137,9 @@ static void advise(Arena *arena, Check *check) {
 void check_judge(Arena *arena, Check *check) {
     find_diverged(arena, check);
     find_duplicates(arena, check);
-    find_far(arena, check);
+    check_find_strangers(arena, check);
     advise(arena, check);
+    measure_movement(arena, check);
     describe_movement(arena, check);
     if (!isnan(check->factors_error))
         FIND(arena, check, VERDICT_SOUND, "--lora factors would be off by %s of the update",

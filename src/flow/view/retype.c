@@ -4,6 +4,9 @@
 #include <math.h>
 #include <string.h>
 
+/* errors.log cuts an entry a little beyond this, and half a command must not be pasted. */
+enum { LONGEST_SOURCE_LIST = 6000 };
+
 static void add_word(Text *text, const char *word) {
     text_add(text, " ");
     text_shell_word(text, word);
@@ -56,19 +59,22 @@ static const Command *repeatable(const Recipe *recipe) {
     return recipe->command && recipe->command->verb ? recipe->command : NULL;
 }
 
-/* With each source named, and nothing left to select. */
+/* With each source named, and nothing left to select; or, where they are too many, only the options in_short. */
 static Error *hint_spelled_out(Arena *arena, Error *error, const Recipe *recipe, const char *const *left_out,
-                               const char *more_options) {
+                               const char *more_options, const char *in_short) {
     const Command *typed = repeatable(recipe);
     Command command = {.head = typed ? typed->verb : "avgfs export", .tail = typed ? typed->tail : "sound-average"};
-    size_t template = SIZE_MAX;
+    size_t template = SIZE_MAX, length = 0;
     for (size_t i = 0; i < recipe->ingredients.count; i++) {
         const Candidate *candidate = &recipe->ingredients.items[i].candidate;
         if (left_out[i])
             continue;
         template = i == recipe->template ? command.sources.count : template;
         VEC_PUSH(arena, &command.sources, typed ? candidate->label : candidate->source->catalog->path);
+        length += strlen(command.sources.items[command.sources.count - 1]) + sizeof "'' ,0.12345678901234567";
     }
+    if (length > LONGEST_SOURCE_LIST)
+        return command_hint(error, NULL, in_short);
     Text options = {.arena = arena};
     add_weights(&options, recipe, left_out);
     add_options(&options, &recipe->options);
@@ -102,15 +108,16 @@ void command_add_skip(Text *text, const char *label) {
 Error *hint_command_with(Arena *arena, Error *error, const Recipe *recipe, const char *options) {
     if (repeatable(recipe))
         return command_hint(error, recipe->command, options);
-    return hint_spelled_out(arena, error, recipe, NEW_ARRAY(arena, const char *, recipe->ingredients.count), options);
+    return hint_spelled_out(arena, error, recipe, NEW_ARRAY(arena, const char *, recipe->ingredients.count), options,
+                            options);
 }
 
 Error *hint_command_without(Arena *arena, Error *error, const Recipe *recipe, const char *const *left_out) {
-    if (!can_skip(recipe))
-        return hint_spelled_out(arena, error, recipe, left_out, "");
     Text skips = {.arena = arena};
     for (size_t i = 0; i < recipe->ingredients.count; i++)
         if (left_out[i])
             command_add_skip(&skips, recipe->ingredients.items[i].candidate.label);
-    return command_hint(error, recipe->command, text_string(&skips));
+    if (can_skip(recipe))
+        return command_hint(error, recipe->command, text_string(&skips));
+    return hint_spelled_out(arena, error, recipe, left_out, "", text_string(&skips));
 }
