@@ -1,4 +1,5 @@
 #include "checkpoint/container/zip/zip_private.h"
+#include "core/io/fetch.h"
 
 #include <string.h>
 
@@ -113,6 +114,17 @@ static size_t read_entry(Arena *arena, const uint8_t *entry, size_t available, Z
     return length;
 }
 
+/* Each member has a header of its own, and on network storage each is a round trip. */
+static void warm_headers(const ZipArchive *archive, Reading *reading) {
+    enum { FEW_MEMBERS = 8 };
+    AUTO(fetch) Fetch *fetch = archive->members.count > FEW_MEMBERS ? fetch_new(reading_cache(reading)) : NULL;
+    if (!fetch)
+        return;
+    FOR_EACH (member, archive->members)
+        bytes_advise(archive->bytes, fetch_advisor(fetch), member->header_offset, ZIP_LOCAL_BYTES);
+    fetch_warm(fetch);
+}
+
 Error *zip_read_directory(Arena *arena, const Bytes *bytes, Reading *reading, ZipArchive *archive) {
     AUTO(arena) Arena *scratch = arena_new();
     Directory directory;
@@ -128,6 +140,7 @@ Error *zip_read_directory(Arena *arena, const Bytes *bytes, Reading *reading, Zi
         VEC_PUSH(arena, &archive->members, member);
         at += length;
     }
+    warm_headers(archive, reading);
     return NULL;
 }
 

@@ -1,5 +1,6 @@
 #include "checkpoint/format/dcp/dcp.h"
 #include "checkpoint/format/mcore.h"
+#include "core/io/fetch.h"
 #include "core/io/json.h"
 
 #include <string.h>
@@ -50,6 +51,22 @@ static Error *open_record(Reader *reader, DcpRecord *record) {
         return error_new("%s: " DCP_METADATA " lists records in it that overlap", file->bytes->name);
     file->unused -= record->length;
     return NULL;
+}
+
+/* A record is a zip, of which the two ends are about to be read. On network storage each is a round trip. */
+static void warm_records(const Reader *reader) {
+    enum { END_BYTES = 2048 };
+    AUTO(fetch) Fetch *fetch = fetch_new(reading_cache(reader->scan->reading));
+    if (!fetch)
+        return;
+    FOR_EACH (record, reader->metadata->records) {
+        if (!record->value || record->is_compressed)
+            continue;
+        uint64_t length = min_u64(record->length, END_BYTES);
+        bytes_advise(record->bytes, fetch_advisor(fetch), 0, length);
+        bytes_advise(record->bytes, fetch_advisor(fetch), record->length - length, length);
+    }
+    fetch_warm(fetch);
 }
 
 static Error *add_tensor(const Reader *reader, DcpValue *value) {
@@ -161,6 +178,7 @@ static Error *read_folder(Scan *scan, const char *folder, Listing *listing) {
         if (record->value)
             TRY_IN(open_record(&reader, record), "cannot read \"%s\"", record->value->name);
     }
+    warm_records(&reader);
     const char *name = store_name(scan->store, scratch, folder);
     FOR_EACH (value, reader.metadata->values) {
         if (value->dtype)
