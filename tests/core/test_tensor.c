@@ -1,6 +1,7 @@
 // Tensors are built by scattering a plain array into random layouts, so that array is what they must read as.
 #include "../support/seeded.h"
 #include "../support/unit.h"
+#include "core/io/fetch.h"
 #include "core/tensor/mix.h"
 
 #include <string.h>
@@ -223,7 +224,8 @@ static Error *visit_cell(const Grid *base, Reading *reading, const uint64_t *ind
 
 static const Tensor *scatter_in_grid(World *world, Plain plain, const uint64_t *cell_shape, bool is_decoded) {
     TestGrid *grid = NEW(world->arena, TestGrid);
-    *grid = (TestGrid){{grid->cell_shape, visit_cell, is_decoded}, world->rank, .owner = cache_new_owner(world->cache)};
+    *grid = (TestGrid){
+        {grid->cell_shape, visit_cell, is_decoded, true}, world->rank, .owner = cache_new_owner(world->cache)};
     for (unsigned axis = 0; axis < world->rank; axis++) {
         grid->cell_shape[axis] = cell_shape ? cell_shape[axis] : 2 + random_below(&world->random, world->shape[axis]);
         ck_assert_uint_gt(grid->cell_shape[axis], 0);
@@ -275,7 +277,8 @@ static void check_random_range(World *world, const Mix *mix, Plain expected) {
     uint8_t *out = malloc(count * size), zeros[16] = {0};
     ck_assert_ptr_nonnull(out);
     memset(out, 0xAA, count * size);
-    mix_advise(mix, kind ? &box : NULL, first * size, count * size);
+    AUTO(fetch) Fetch *fetch = fetch_new(world->cache);
+    mix_advise(mix, fetch_advisor(fetch), kind ? &box : NULL, first * size, count * size);
     if (mix->op == MIX_COPY && kind == 1)
         ok(tensor_read(mix->terms[0], world->reading, &box, first * size, count * size, out));
     else

@@ -14,3 +14,7 @@ void counted_tree_release(CountedTree *files) {
     if (files && atomic_fetch_sub(&files->references, 1) == 1)
         arena_free(files->arena);
 }
+
+size_t counted_tree_readers(const CountedTree *files) {
+    return max_u64(files->engine->thread_count, files->is_remote ? REMOTE_READERS : 1);
+}

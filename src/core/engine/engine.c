@@ -13,6 +13,7 @@
 /* Linux keeps what it was served, so unless the user gives memory for the purpose, a block that was read through is
  * worth less than its buffer, which is mapped already and still in the CPU's cache. */
 #define DEFAULT_SPENT_BUDGET (2 * MIB)
+#define LEAST_FETCHING (16 * MIB)
 
 static size_t usable_cpus(void) {
     cpu_set_t cpus;
@@ -23,14 +24,7 @@ static size_t usable_cpus(void) {
 static bool allocate_parts(Engine *engine) {
     engine->cache = cache_new(engine->budget);
     engine->idle_lanes = calloc(engine->thread_count, sizeof(Reading *));
-    if (!engine->cache || !engine->idle_lanes)
-        return false;
-    for (; engine->idle_count < engine->thread_count; engine->idle_count++) {
-        engine->idle_lanes[engine->idle_count] = reading_new(engine->cache);
-        if (!engine->idle_lanes[engine->idle_count])
-            return false;
-    }
-    return true;
+    return engine->cache && engine->idle_lanes;
 }
 
 Error *engine_new(const EngineSettings *settings, Engine **made) {
@@ -44,7 +38,8 @@ Error *engine_new(const EngineSettings *settings, Engine **made) {
     engine->budget = settings->has_budget ? settings->budget : DEFAULT_BUDGET;
     engine->thread_count = settings->threads ? settings->threads : usable_cpus();
     pthread_mutex_init(&engine->lock, NULL);
-    pthread_cond_init(&engine->lane_freed, NULL);
+    engine->lanes = gate_make(engine->thread_count, false);
+    engine->fetching = gate_make(max_u64(engine->budget / 4, LEAST_FETCHING), true);
     if (!allocate_parts(engine)) {
         engine_free(engine);
         return error_no_memory();
@@ -72,7 +67,6 @@ void engine_free(Engine *engine) {
         reading_free(engine->idle_lanes[i]);
     free(engine->idle_lanes);
     cache_free(engine->cache);
-    pthread_cond_destroy(&engine->lane_freed);
     pthread_mutex_destroy(&engine->lock);
     free(engine);
 }
@@ -90,27 +84,33 @@ size_t engine_thread_count(const Engine *engine) {
 }
 
 /* The lane used last comes first: it holds the chunks that the next read is likely to want. */
-Reading *engine_take_lane(Engine *engine) {
+Error *engine_take_lane(const CountedTree *files, Lane *lane) {
+    Engine *engine = files->engine;
+    gate_enter(&engine->lanes, &lane->ticket, files->cache_owner, 1);
     pthread_mutex_lock(&engine->lock);
-    while (!engine->idle_count)
-        pthread_cond_wait(&engine->lane_freed, &engine->lock);
-    Reading *lane = engine->idle_lanes[--engine->idle_count];
+    lane->reading = engine->idle_count ? engine->idle_lanes[--engine->idle_count] : reading_new(engine->cache);
     engine->lanes_taken++;
     pthread_mutex_unlock(&engine->lock);
-    return lane;
+    if (lane->reading)
+        return NULL;
+    gate_leave(&engine->lanes, &lane->ticket);
+    return error_no_memory();
 }
 
 void engine_count_reading(Engine *engine, Reading *reading) {
     engine->source_bytes += reading_take_count(reading);
 }
 
-Error *engine_leave_lane(Engine *engine, Reading *lane, Error *error) {
-    error = reading_finish(lane, error);
-    engine_count_reading(engine, lane);
+Error *engine_leave_lane(const CountedTree *files, Lane *lane, Error *error) {
+    Engine *engine = files->engine;
+    error = reading_finish(lane->reading, error);
+    engine_count_reading(engine, lane->reading);
     pthread_mutex_lock(&engine->lock);
-    engine->idle_lanes[engine->idle_count++] = lane;
+    if (engine->idle_count < engine->thread_count)
+        engine->idle_lanes[engine->idle_count++] = STEAL(lane->reading);
     pthread_mutex_unlock(&engine->lock);
-    pthread_cond_signal(&engine->lane_freed);
+    reading_free(STEAL(lane->reading));
+    gate_leave(&engine->lanes, &lane->ticket);
     return error;
 }
 

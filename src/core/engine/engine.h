@@ -1,6 +1,7 @@
 /* What serves reads of every tree: the cache, the kernel, lanes to compute in, prefetch, the counters and the log. */
 #pragma once
 
+#include "core/io/fetch.h"
 #include "core/tree/nodes.h"
 
 #include <stdatomic.h>
@@ -45,18 +46,24 @@ typedef struct {
     Engine *engine;
     Tree *tree;
     uint64_t cache_owner; /* never reused */
+    bool is_remote;       /* a source lies on network storage. Set before the first read */
 } CountedTree;
 
 /* With one reference, and no tree yet. */
 CountedTree counted_tree(Engine *engine, Arena *arena);
 CountedTree *counted_tree_retain(CountedTree *files);
 void counted_tree_release(CountedTree *files);
+/* How many threads should read at once, to keep the lanes or the storage busy. */
+size_t counted_tree_readers(const CountedTree *files);
 
 /* Calls deliver once, with all of the range that lies inside the file, or fails without calling it. */
 #define MAX_SEGMENTS 64
 typedef Error *(*Deliver)(void *context, const struct iovec *segments, int count);
 MUST_USE Error *engine_read(CountedTree *files, Node node, uint64_t offset, size_t length, Deliver deliver,
                             void *context);
+/* For those who read a mix outside any tree: fetches in parallel what a few MiB of it need from network storage, for
+ * reading_use_fetch. It is the caller's, and may be NULL. */
+Fetch *engine_fetch(Engine *engine, const Mix *mix, const Box *box, uint64_t offset, size_t size);
 /* mix_compute with the engine's kernel, counted and not cached. */
 MUST_USE Error *engine_compute(Engine *engine, const Mix *mix, Reading *reading, const Box *box, uint64_t offset,
                                size_t size, void *out);

@@ -1,12 +1,12 @@
 #pragma once
 
 #include "core/engine/engine.h"
-
-#include <pthread.h>
+#include "core/engine/gate_private.h"
 
 typedef struct Prefetcher Prefetcher;
 
-enum { LOG_BYTES = 65536 };
+enum { LOG_BYTES = 65536, REMOTE_READERS = 16 };
+#define REMOTE_BLOCK_BYTES (2 * MIB)
 
 struct Engine {
     Cache *cache;
@@ -17,10 +17,12 @@ struct Engine {
     Prefetcher *prefetcher;
     atomic_uint_fast64_t source_bytes, computed_bytes;
 
+    /* The number of lanes bounds the scratch memory and the decoded chunks in use. */
+    Gate lanes;
+    Gate fetching; /* in bytes */
+
     pthread_mutex_t lock; /* for the rest */
-    pthread_cond_t lane_freed;
-    /* A lane is a Reading. Their number bounds the scratch memory and the decoded chunks in use. */
-    Reading **idle_lanes;
+    Reading **idle_lanes; /* at most thread_count */
     size_t idle_count;
     uint64_t lanes_taken, lanes_taken_at_rest;
     char log[LOG_BYTES];
@@ -28,15 +30,20 @@ struct Engine {
     uint64_t last_logged;
 };
 
-Reading *engine_take_lane(Engine *engine);
-/* Verifies what the lane read. Returns the error that was passed in, unless a changed source explains it better. */
-MUST_USE Error *engine_leave_lane(Engine *engine, Reading *lane, Error *error);
+typedef struct {
+    Reading *reading;
+    Ticket ticket;
+} Lane;
 
-/* Computes a range's blocks into the cache, or only starts source I/O for it. */
+MUST_USE Error *engine_take_lane(const CountedTree *files, Lane *lane);
+/* Verifies what the lane read. Returns the error that was passed in, unless a changed source explains it better. */
+MUST_USE Error *engine_leave_lane(const CountedTree *files, Lane *lane, Error *error);
+
+/* Computes into the cache the blocks that start in a range. */
 void engine_compute_ahead(CountedTree *files, Node node, uint64_t offset, uint64_t length);
-void engine_advise(CountedTree *files, Node node, uint64_t offset, uint64_t length);
 
 MUST_USE Error *prefetcher_start(Engine *engine);
 void prefetcher_stop(Prefetcher *prefetcher);
-void prefetcher_notice(Prefetcher *prefetcher, CountedTree *files, Node node, uint64_t offset, size_t length,
+/* Whether the reader is likely to read on. The prefetcher may be NULL. */
+bool prefetcher_notice(Prefetcher *prefetcher, CountedTree *files, Node node, uint64_t offset, size_t length,
                        uint64_t file_size);

@@ -22,6 +22,7 @@ struct Fetch {
     size_t job_count, job_capacity;
     uint64_t job_bytes;
     bool is_done;
+    atomic_bool is_spoiled;
 
     pthread_mutex_t lock; /* for the rest, while jobs run */
     Fetched *ranges;
@@ -112,6 +113,10 @@ void fetch_add(Fetch *fetch, Fetched range) {
     pthread_mutex_unlock(&fetch->lock);
     if (!ranges)
         free_range(&range);
+}
+
+void fetch_spoil(Fetch *fetch) {
+    fetch->is_spoiled = true;
 }
 
 uint8_t *fetch_read(Fetch *fetch, File *file, uint64_t offset, uint64_t length) {
@@ -210,7 +215,7 @@ uint64_t fetch_run(Fetch *fetch, uint64_t room) {
     if (!error && count_reads(fetch))
         error = parallel_for(fetch->count, PARALLEL_WAITS, read_range, fetch);
     /* Some of it is then not verified. */
-    if (error)
+    if (error || fetch->is_spoiled)
         drop_ranges(fetch);
     fetch->is_done = true;
     return fetch->source_bytes;

@@ -57,6 +57,8 @@ typedef struct Fetched {
 
 /* Copies the path, and takes over the data. */
 void fetch_add(Fetch *fetch, Fetched range);
+/* Says that something added has failed verification, so that none of it is used. */
+void fetch_spoil(Fetch *fetch);
 /* In memory from malloc; NULL if there is no room, or on any failure. */
 uint8_t *fetch_read(Fetch *fetch, File *file, uint64_t offset, uint64_t length);
 /* These three accept NULL for the fetch. The last two find only what has been verified. */

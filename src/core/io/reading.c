@@ -99,7 +99,7 @@ void reading_use_fetch(Reading *reading, Fetch *fetch) {
 }
 
 Fetch *reading_fetch(const Reading *reading) {
-    return reading ? reading->fetch : NULL;
+    return reading->fetch;
 }
 
 void *reading_scratch(Reading *reading, ScratchKind kind, size_t size) {

@@ -36,6 +36,8 @@ Store *store_for_archive(Arena *arena, const char *name) {
     static const StoreOps ops = {archive_list, archive_has_file, archive_open, archive_visit, NULL, NULL};
     Archive *archive = NEW(arena, Archive);
     archive->store = (Store){.ops = &ops, .arena = arena, .prefix = arena_format(arena, "%s:", name)};
+    /* Its members may lie anywhere. */
+    archive->store.facts.is_remote = true;
     map_put(arena, &archive->folders, "", NEW(arena, Listing));
     return &archive->store;
 }

@@ -98,6 +98,8 @@ static Error *visit_from(const Visit *visit, int top) {
         error = visit->visitor(visit->context, visit->reading, &file.bytes);
     error = error_prefer(reading_forget(visit->reading, &file), error);
     file_close(&file);
+    if (error && fetch_takes_advice(fetch))
+        fetch_spoil(fetch);
     return error;
 }
 

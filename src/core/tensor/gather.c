@@ -1,8 +1,11 @@
 #include "core/tensor/gather.h"
+#include "core/io/fetch.h"
 #include "core/tensor/strided.h"
 
 /* A strided read is advised only if at least one part in this many of its span is wanted. */
-#define ADVISED_SPARSENESS 4
+#define ADVISED_SPARSENESS 8
+/* Many blocks share a decoded cell that is larger, and each would fetch it. */
+#define LARGEST_ADVISED_CELL (32 * MIB)
 
 /* Takes each piece that meets a region. */
 struct PieceSink {
@@ -162,29 +165,80 @@ Error *gather_read(const Tensor *tensor, Reading *reading, const Range *range, v
     return NULL;
 }
 
-static Error *take_advice(PieceSink *sink, const Piece *piece, const Region *shared) {
+static Error *advise_part(PieceSink *sink, const Piece *piece, const Region *shared) {
     Strided copy;
     strided_init(&copy, shared, dtype_size(sink->tensor->dtype), piece->stride, piece->stride);
     uint64_t span = strided_span(&copy);
-    if (span / ADVISED_SPARSENESS <= strided_bytes(&copy))
+    bool is_decoded = sink->tensor->grid && sink->tensor->grid->is_decoded;
+    if (is_decoded || span / ADVISED_SPARSENESS <= strided_bytes(&copy))
         bytes_advise(piece->bytes, sink->reading, piece_offset(piece, shared->start, shared->rank), span);
     return NULL;
 }
 
-void gather_advise(const Tensor *tensor, const Range *range) {
-    if (tensor->grid)
+/* For a range that lies in the piece. */
+static Error *advise_range(PieceSink *sink, const Piece *piece, const Region *shared) {
+    const Range *range = sink->range;
+    if (!holds_as_run(sink, piece))
+        return advise_part(sink, piece, shared);
+    bytes_advise(piece->bytes, sink->reading, piece_offset(piece, range->origin, shared->rank),
+                 range->count * dtype_size(sink->tensor->dtype));
+    return NULL;
+}
+
+/* A range inside one cell, by value. */
+typedef struct {
+    const Tensor *tensor;
+    Region box;
+    uint64_t first, count;
+} CellJob;
+
+static Error *advise_cell(const void *context, Reading *reading) {
+    const CellJob *job = context;
+    Range range;
+    range_init(&range, &job->box, job->first, job->count);
+    PieceSink sink = {.tensor = job->tensor, .reading = reading, .range = &range, .take = advise_range};
+    return sink_fill(&sink, &range.hull);
+}
+
+static void add_cell_job(Reading *advisor, const CellJob *job) {
+    const Tensor *tensor = job->tensor;
+    uint64_t count = tensor->grid->is_decoded ? extent_volume(tensor->grid->cell_shape, tensor->rank) : job->count;
+    uint64_t size = count * dtype_size(tensor->dtype);
+    if (size <= LARGEST_ADVISED_CELL)
+        fetch_add_job(advisor, advise_cell, job, sizeof *job, size);
+}
+
+static void add_cell_jobs(const Tensor *tensor, Reading *advisor, const Region *part) {
+    const uint64_t *cell_shape = tensor->grid->cell_shape;
+    Region cells;
+    region_cells(part, cell_shape, &cells);
+    Region cell = cells;
+    do {
+        uint64_t start[MAX_RANK];
+        for (unsigned axis = 0; axis < cells.rank; axis++)
+            start[axis] = cell.start[axis] * cell_shape[axis];
+        CellJob job = {.tensor = tensor};
+        region_intersect(part, (Box){start, cell_shape}, &job.box);
+        job.count = extent_volume(job.box.extent, job.box.rank);
+        add_cell_job(advisor, &job);
+    } while (region_advance(&cells, cell.start));
+}
+
+void gather_advise(const Tensor *tensor, Reading *advisor, const Range *range) {
+    if (tensor->grid && !tensor->grid->takes_advice)
         return;
-    PieceSink sink = {.tensor = tensor, .range = range, .take = take_advice};
-    const Piece *piece = first_candidate(tensor, &range->hull);
-    if (holds_as_run(&sink, piece)) {
-        bytes_advise(piece->bytes, NULL, piece_offset(piece, range->origin, tensor->rank),
-                     range->count * dtype_size(tensor->dtype));
+    if (tensor->grid && lies_in_one_piece(tensor, &range->hull)) {
+        add_cell_job(advisor, &(CellJob){tensor, *range->box, range->first, range->count});
         return;
     }
+    PieceSink sink = {.tensor = tensor, .reading = advisor, .range = range, .take = advise_part};
     Region part;
     for (uint64_t done = 0, volume; done < range->count; done += volume) {
         volume = range_part(range, done, &part);
-        error_free(sink_fill(&sink, &part));
+        if (tensor->grid)
+            add_cell_jobs(tensor, advisor, &part);
+        else
+            error_free(sink_fill(&sink, &part));
     }
 }
 

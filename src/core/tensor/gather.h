@@ -11,6 +11,6 @@ MUST_USE Error *pieces_check_cover(const Piece *pieces, size_t count, const uint
 /* The range as a run in memory, on the terms of bytes_borrow; or NULL. */
 MUST_USE Error *gather_borrow(const Tensor *tensor, Reading *reading, const Range *range, const void **data);
 MUST_USE Error *gather_read(const Tensor *tensor, Reading *reading, const Range *range, void *out);
-void gather_advise(const Tensor *tensor, const Range *range);
+void gather_advise(const Tensor *tensor, Reading *advisor, const Range *range);
 /* Refuses bytes that are not whole elements of the box. */
 MUST_USE Error *gather_check_request(const Region *box, size_t size, uint64_t offset, uint64_t length);

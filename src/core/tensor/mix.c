@@ -262,17 +262,29 @@ Error *mix_compute(const Mix *mix, const Kernel *kernel, Reading *reading, const
     return NULL;
 }
 
-void mix_advise(const Mix *mix, const Box *box, uint64_t offset, uint64_t length) {
-    size_t size = dtype_size(mix->dtype);
-    uint64_t total = mix_size(mix, box);
-    if (size == 0 || offset >= total || length == 0)
-        return;
-    Region region;
-    Range range;
-    region_of_box(&region, box, mix_shape(mix), mix_rank(mix));
-    range_init(&range, &region, offset / size, divide_up(min_u64(length, total - offset), size));
-    if (!region_within(&range.hull, (Box){NULL, mix_shape(mix)}))
-        return;
+static void advise_terms(const Mix *mix, Reading *advisor, const Range *range) {
     for (size_t term = 0; term < mix->term_count; term++)
-        gather_advise(mix->terms[term], &range);
+        gather_advise(mix->terms[term], advisor, range);
+}
+
+void mix_advise(const Mix *mix, Reading *advisor, const Box *box, uint64_t offset, uint64_t length) {
+    size_t size = dtype_size(mix->dtype);
+    if (size == 0 || length == 0)
+        return;
+    Region region, part, inside;
+    Range range, clipped;
+    Box shape = {NULL, mix_shape(mix)};
+    region_of_box(&region, box, mix_shape(mix), mix_rank(mix));
+    range_init(&range, &region, offset / size, length / size);
+    if (region_within(&range.hull, shape)) {
+        advise_terms(mix, advisor, &range);
+        return;
+    }
+    for (uint64_t done = 0, volume; done < range.count; done += volume) {
+        volume = range_part(&range, done, &part);
+        if (!region_intersect(&part, shape, &inside))
+            continue;
+        range_init(&clipped, &inside, 0, extent_volume(inside.extent, inside.rank));
+        advise_terms(mix, advisor, &clipped);
+    }
 }

@@ -57,5 +57,5 @@ uint64_t mix_block_size(const Mix *mix, const Box *box);
  * shape, and is all zero bits there. The caller then calls reading_verify. */
 MUST_USE Error *mix_compute(const Mix *mix, const Kernel *kernel, Reading *reading, const Box *box, uint64_t offset,
                             size_t length, void *out);
-/* Starts source I/O for such a range, where that is cheap to tell. */
-void mix_advise(const Mix *mix, const Box *box, uint64_t offset, uint64_t length);
+/* Names what such a range reads to a fetch (fetch.h). */
+void mix_advise(const Mix *mix, Reading *advisor, const Box *box, uint64_t offset, uint64_t length);

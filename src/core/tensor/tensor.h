@@ -33,6 +33,8 @@ struct Grid {
     Error *(*visit)(const Grid *grid, Reading *reading, const uint64_t *cell, PieceSink *sink);
     /* Reading any of a cell decodes all of it. What a piece of several elements lends must then outlive the visit. */
     bool is_decoded;
+    /* A visit reads next to nothing by itself, so it may be made just to advise the piece's bytes. */
+    bool takes_advice;
 };
 
 typedef struct {

@@ -33,7 +33,7 @@ void export_choose_view(Arena *arena, Session *session, const SessionRequest *re
     view_recipe_json(view, &recipe);
     export->view = view;
     export->recipe = text_string(&recipe);
-    export->threads = session_thread_count(session);
+    export->threads = view_readers(view);
     export->sources = session_source_paths(session, arena);
     export->typed_sources = request->sources;
 }

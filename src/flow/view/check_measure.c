@@ -176,10 +176,13 @@ static void add_stretch(Pass *pass, const Stretch *stretch, Comparison *comparis
 static Error *read_stretch(const Pass *pass, const Stretch *stretch, Comparison *comparison, Reading *reading) {
     const Mix *mix = stretch->subject->mix;
     size_t size = dtype_size(mix->dtype);
-    mix_advise(mix, NULL, stretch->first * size, stretch->count * size);
+    Engine *engine = pass->survey->engine;
+    AUTO(fetch) Fetch *fetch = engine_fetch(engine, mix, NULL, stretch->first * size, stretch->count * size);
     list_pairs(pass, stretch->subject, comparison);
-    return reading_finish(reading, comparison_run(comparison, mix, engine_kernel(pass->survey->engine), reading,
-                                                  stretch->first, stretch->count));
+    reading_use_fetch(reading, fetch);
+    Error *error = comparison_run(comparison, mix, engine_kernel(engine), reading, stretch->first, stretch->count);
+    reading_use_fetch(reading, NULL);
+    return reading_finish(reading, error);
 }
 
 static Error *report_progress(const Pass *pass, uint64_t done) {

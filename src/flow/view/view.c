@@ -57,6 +57,7 @@ static Error *add_checkpoint(const Making *making) {
     FOR_EACH (ingredient, view->recipe.ingredients) {
         const StoreFacts *facts = &ingredient->candidate.source->catalog->facts;
         is_public &= facts->is_public;
+        view->files.is_remote |= facts->is_remote;
         view->modified_ns = facts->newest_ns > view->modified_ns ? facts->newest_ns : view->modified_ns;
     }
     view->is_private = view->setting.shared && !is_public;
@@ -143,6 +144,10 @@ uint64_t view_id(const View *view) {
 
 const char *view_load_path(const View *view) {
     return view->load_path;
+}
+
+size_t view_readers(const View *view) {
+    return counted_tree_readers(&view->files);
 }
 
 uint64_t view_size(const View *view) {

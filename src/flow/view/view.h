@@ -40,6 +40,8 @@ const LateChecksum *view_checksums(View *view, Node node, size_t *count);
 const char *view_load_path(const View *view);
 /* Bytes in the listed files that are not computed entries, for statfs. */
 uint64_t view_size(const View *view);
+/* How many threads should read it at once. */
+size_t view_readers(const View *view);
 /* For people: sources, steps, weights, what was copied or hidden. Warnings stand apart, since -q keeps them. */
 void view_describe(const View *view, Text *text);
 void view_describe_warnings(const View *view, Text *text);

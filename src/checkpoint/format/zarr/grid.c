@@ -14,13 +14,14 @@ typedef struct {
     bool needs_every_chunk;
 } ArrayGrid;
 
-/* One chunk being read. It goes to sink if it is raw, and to decoded if not. */
+/* One chunk being read. It goes to sink if it is raw, and to decoded if not, unless it is only advised. */
 typedef struct {
     const ArrayGrid *grid;
     uint64_t start[MAX_RANK];
     const char *key;
     PieceSink *sink;
     uint8_t *decoded;
+    bool is_advice;
 } Chunk;
 
 void zarr_chunk_key(ZarrKeys keys, const uint64_t *position, unsigned rank, char key[ZARR_KEY_BYTES]) {
@@ -111,6 +112,11 @@ static Error *use_file(const Chunk *chunk, Reading *reading, const Bytes *file) 
     ZarrRange range = {.is_absent = !file, .length = file ? file->size : 0};
     for (unsigned level = 0; level < array->shard_levels && !range.is_absent; level++)
         TRY(enter_shard(chunk, level, file, reading, &range));
+    if (chunk->is_advice) {
+        if (!range.is_absent)
+            bytes_advise(file, reading, range.offset, range.length);
+        return NULL;
+    }
     if (range.is_absent)
         return use_fill(chunk);
     if (chunk->decoded)
@@ -150,6 +156,12 @@ static Error *decode_chunk(void *context, Reading *reading, uint8_t *out, size_t
     return read_chunk(chunk, reading);
 }
 
+static void advise_chunk(void *context, Reading *reading) {
+    Chunk chunk = *(const Chunk *)context;
+    chunk.is_advice = true;
+    error_free(read_chunk(chunk, reading));
+}
+
 static Error *visit_cell(const Grid *base, Reading *reading, const uint64_t *cell, PieceSink *sink) {
     const ArrayGrid *grid = (const ArrayGrid *)base;
     const ZarrArray *array = grid->array;
@@ -160,6 +172,7 @@ static Error *visit_cell(const Grid *base, Reading *reading, const uint64_t *cel
         return read_chunk(chunk, reading);
     CacheKey key = cache_key(&chunk, array->chunk_shape, 0);
     DecodedBytes decoded = bytes_decoded(grid->name, array->chunk_size, key, decode_chunk, &chunk);
+    decoded.advise = advise_chunk;
     Piece piece = chunk_piece(&chunk, &decoded.bytes, 0);
     return piece_sink_accept(sink, &piece);
 }
@@ -168,7 +181,10 @@ Error *zarr_tensor(Scan *scan, const char *folder, const ZarrArray *array, bool 
                    const Tensor **tensor) {
     ArrayGrid *grid = NEW(scan->arena, ArrayGrid);
     *grid = (ArrayGrid){
-        .grid = {.cell_shape = array->chunk_shape, .visit = visit_cell, .is_decoded = array->pipeline.count > 0},
+        .grid = {.cell_shape = array->chunk_shape,
+                 .visit = visit_cell,
+                 .is_decoded = array->pipeline.count > 0,
+                 .takes_advice = store_facts(scan->store).is_remote},
         .array = array,
         .store = scan->store,
         .folder = folder,
