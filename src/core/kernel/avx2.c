@@ -81,6 +81,15 @@ AVX2 INLINE void wide_store(DType dtype, Wide value, uint8_t *out, size_t index)
     }
 }
 
+/* Leaves NaNs as they come. Gives zeros where all is finite, which costs less than making each NaN the quiet one. */
+AVX2 INLINE __m256i store_raw_f32(Wide value, uint8_t *out, size_t index) {
+    __m256 low = _mm256_set_m128(_mm256_cvtpd_ps(value.b), _mm256_cvtpd_ps(value.a));
+    __m256 high = _mm256_set_m128(_mm256_cvtpd_ps(value.d), _mm256_cvtpd_ps(value.c));
+    store_256(out + 4 * index, _mm256_castps_si256(low));
+    store_256(out + 4 * index + 32, _mm256_castps_si256(high));
+    return _mm256_castps_si256(_mm256_sub_ps(low, low)) | _mm256_castps_si256(_mm256_sub_ps(high, high));
+}
+
 /* Multiplying by the reciprocal is quicker, and the same where that is exact. */
 static bool has_exact_reciprocal(double divisor) {
     uint64_t bits;
@@ -89,11 +98,12 @@ static bool has_exact_reciprocal(double divisor) {
 }
 
 /* Adds terms [first, last) to the sums that earlier groups carried. The last group writes the output. A dtype other
- * than DTYPE_NONE is that of every term and of the output. */
-AVX2 INLINE void add_group(DType dtype, KernelJob job, size_t first, size_t last, size_t start, size_t end,
+ * than DTYPE_NONE is that of every term and of the output. False if the output must be made again in plain C. */
+AVX2 INLINE bool add_group(DType dtype, KernelJob job, size_t first, size_t last, size_t start, size_t end,
                            Wide *carried) {
     bool multiplies = has_exact_reciprocal(job.divisor);
     __m256d scale = _mm256_set1_pd(multiplies ? 1 / job.divisor : job.divisor), zero = _mm256_set1_pd(-0.0);
+    __m256i non_finite = _mm256_setzero_si256();
     for (size_t index = start; index < end; index += STEP, carried++) {
         Wide sum = {zero, zero, zero, zero};
         if (first > 0)
@@ -111,17 +121,23 @@ AVX2 INLINE void add_group(DType dtype, KernelJob job, size_t first, size_t last
             sum = (Wide){sum.a * scale, sum.b * scale, sum.c * scale, sum.d * scale};
         else
             sum = (Wide){sum.a / scale, sum.b / scale, sum.c / scale, sum.d / scale};
-        wide_store(dtype ? dtype : job.out_dtype, sum, job.out, index);
+        if (dtype == DTYPE_F32)
+            non_finite |= store_raw_f32(sum, job.out, index);
+        else
+            wide_store(job.out_dtype, sum, job.out, index);
     }
+    return _mm256_testz_si256(non_finite, non_finite);
 }
 
 AVX2 INLINE void mix_tiles(DType dtype, const KernelJob *job, size_t start, size_t end) {
     Wide carried[TILE / STEP];
     for (; start < end; start += TILE) {
+        size_t stop = min_u64(start + TILE, end);
         for (size_t first = 0; first < job->term_count; first += GROUP_TERMS)
-            add_group(dtype, *job, first, min_u64(first + GROUP_TERMS, job->term_count), start,
-                      min_u64(start + TILE, end), carried);
-        watch_output(job, start, min_u64(start + TILE, end));
+            if (!add_group(dtype, *job, first, min_u64(first + GROUP_TERMS, job->term_count), start, stop, carried))
+                portable_mix_range(job, start, stop);
+        if (dtype != DTYPE_F32)
+            watch_output(job, start, stop);
     }
 }
 
