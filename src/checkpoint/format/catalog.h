@@ -23,6 +23,7 @@ typedef struct {
     const Tensor *tensor; /* NULL if opaque */
     const char *opaque;   /* what it is, if it can only be kept: "sparse", "quantised" */
     bool is_quantised;    /* if opaque */
+    bool is_unsaved;      /* the tensor is an empty placeholder for a weight that the save left out */
     /* Copies on further tensor-parallel ranks, averaged with it. */
     const Tensor *const *replicas;
     size_t replica_count;
@@ -43,7 +44,9 @@ typedef struct {
     const char *index_name; /* of a sharded model: "model.safetensors.index.json" */
     VEC(Entry) entries;
     bool all_weights; /* no root is looked for: everything but training state is a weight, under its full name */
-    void *detail;     /* the format's */
+    /* A further weight file, such as a projector. Its loader knows it by name, so it keeps its name and format. */
+    bool is_extra;
+    void *detail; /* the format's */
 } Model;
 
 typedef struct {
@@ -51,6 +54,7 @@ typedef struct {
     const Bytes *bytes;
     bool is_train_state;
     const Model *owner; /* if set, shown only while that model keeps its format */
+    bool holds_weights; /* in a form that cannot be averaged */
 } SideFile;
 
 typedef struct {
@@ -68,10 +72,11 @@ typedef struct Catalog {
     VEC(SideFile) side_files;
     VEC(HiddenFile) hidden;
     Strings warnings;
-    const char *signature;  /* if set, what else sources must agree in, for people: "checkpoint_version 3" */
-    const char *load_path;  /* inside the view, if not the top or the one file */
-    int64_t step;           /* from the checkpoint's own state, or NO_STEP */
-    bool hides_train_state; /* by default */
+    const char *signature;        /* if set, what else sources must agree in, for people: "checkpoint_version 3" */
+    const char *load_path;        /* inside the view, if not the top or the one file */
+    const char *iteration_folder; /* if set, Megatron looks for the view's files in this folder */
+    int64_t step;                 /* from the checkpoint's own state, or NO_STEP */
+    bool hides_train_state;       /* by default */
     size_t entry_count;
     StoreFacts facts;
 } Catalog;

@@ -76,6 +76,8 @@ struct Format {
      */
     bool (*holds_chunks)(Store *store, const char *folder);
     Error *(*read_folder)(Scan *scan, const char *folder, Listing *listing);
+    /* In a subfolder it is training state, and is read only if the checkpoint has no other model. */
+    bool is_last_resort;
     Error *(*write_folder)(const WriteJob *job, Tree *tree, const char *folder);
 
     /* An archive, scanned as a folder. Without pack, its view is that folder. */

@@ -1,7 +1,7 @@
 /* Reading a checkpoint: which of its files are weights, which pass through, and which are hidden. */
-#include "checkpoint/format/format.h"
+#include "checkpoint/format/mcore.h"
+#include "checkpoint/format/scan_private.h"
 #include "checkpoint/naming/files.h"
-#include "core/base/map.h"
 #include "core/io/json.h"
 
 #include <errno.h>
@@ -9,16 +9,24 @@
 #include <sys/stat.h>
 
 enum { MAX_DEPTH = 32, MAX_SIDE_FILES = 200000 };
-#define UNAVERAGED "another copy of the weights, not averaged"
+#define ONLY_SHARD "model-00001-of-00001.safetensors"
+
+/* A subfolder whose format is a last resort. */
+typedef struct {
+    const Format *format;
+    const char *folder;
+    Listing listing;
+} Tag;
 
 typedef struct {
     Scan scan;
     bool wants_weights;
     bool is_nemo;
     Strings unusual; /* weight files under names that no stock loader looks for */
+    VEC(Tag) tags;
 } Walk;
 
-static Error *unknown_format(const Bytes *bytes) {
+Error *scan_unknown_format(const Bytes *bytes) {
     return error_new("%s: %s", bytes->name,
                      bytes->size ? "not a checkpoint in a format that avgfs reads, or a damaged one" : "is empty");
 }
@@ -27,7 +35,7 @@ Error *scan_into_model(Scan *scan, const char *path, const Bytes *bytes, Model *
     const Format *format;
     TRY(format_of_file(scan, bytes, &format));
     if (!format || !format->read_file)
-        return unknown_format(bytes);
+        return scan_unknown_format(bytes);
     if (model->format && model->format != format)
         return error_new("%s: is a %s file, but the other shards are %s", bytes->name, format->name,
                          model->format->name);
@@ -46,14 +54,18 @@ Error *scan_weight_file(Scan *scan, const char *path, Model **model) {
     return scan_into_model(scan, path_base(path), bytes, *model);
 }
 
-static Error *read_model(Scan *scan, const char *path) {
-    Model *model;
-    return name_is(path_base(path), NAME_INDEX) ? shards_read(scan, path, &model)
-                                                : scan_weight_file(scan, path, &model);
+Error *scan_model(Scan *scan, const char *path, Model **model) {
+    return name_is(path_base(path), NAME_INDEX) ? shards_read(scan, path, model) : scan_weight_file(scan, path, model);
 }
 
-/* *bytes is NULL for a dangling link, a pipe and the like, which are hidden. */
-static Error *open_side_file(Scan *scan, const char *path, const Bytes **bytes) {
+Scan scan_for_trial(const Scan *scan, Arena *scratch) {
+    Scan trial = *scan;
+    trial.arena = scratch;
+    trial.catalog = catalog_new(scratch, scan->catalog->path);
+    return trial;
+}
+
+Error *scan_open_side_file(Scan *scan, const char *path, const Bytes **bytes) {
     if (scan->catalog->side_files.count >= MAX_SIDE_FILES)
         return error_new("%s: more than the limit of 200,000 side files", scan->catalog->path);
     Error *error = store_open(scan->store, path, bytes);
@@ -78,8 +90,8 @@ static Error *check_depth(const Scan *scan, const char *folder) {
 
 Error *scan_side_files(Scan *scan, const char *path, bool is_folder, bool is_train_state, const Model *owner) {
     if (!is_folder) {
-        SideFile file = {arena_string(scan->arena, path), NULL, is_train_state, owner};
-        TRY(open_side_file(scan, path, &file.bytes));
+        SideFile file = {.path = arena_string(scan->arena, path), .is_train_state = is_train_state, .owner = owner};
+        TRY(scan_open_side_file(scan, path, &file.bytes));
         if (file.bytes)
             VEC_PUSH(scan->arena, &scan->catalog->side_files, file);
         return NULL;
@@ -101,52 +113,79 @@ static Error *sort_file(Walk *walk, const char *path) {
     }
     const Bytes *bytes;
     const Format *format;
-    TRY(open_side_file(scan, path, &bytes));
+    TRY(scan_open_side_file(scan, path, &bytes));
     if (!bytes)
         return NULL;
     TRY(format_of_file(scan, bytes, &format));
     if (format && format->read_file)
         VEC_PUSH(scan->arena, &walk->unusual, path);
-    else if (name_is(name, NAME_FOREIGN_WEIGHTS))
+    else if (name_is(name, NAME_FOREIGN_WEIGHTS) && !walk->is_nemo)
         catalog_hide(scan->catalog, path, UNAVERAGED);
     else
-        VEC_PUSH(scan->arena, &scan->catalog->side_files, (SideFile){.path = path, .bytes = bytes});
+        VEC_PUSH(scan->arena, &scan->catalog->side_files,
+                 (SideFile){.path = path, .bytes = bytes, .holds_weights = name_is(name, NAME_FOREIGN_WEIGHTS)});
     return NULL;
 }
 
-static const char *reason_to_hide(Scan *scan, const Listing *listing, const StoreItem *item, const char *path) {
+static const char *reason_to_hide(Walk *walk, const Listing *listing, const StoreItem *item, const char *path) {
+    Scan *scan = &walk->scan;
     if (name_is(item->name, NAME_TOOL_FOLDER))
         return "not part of the model";
     if (listing_find(listing, arena_format(scan->arena, "%s.recipe.json", item->name)) ||
         string_ends(item->name, ".recipe.json") ||
         (item->is_folder && store_has_file(scan->store, path_join(scan->arena, path, ".avgfs/recipe.json"))))
         return "another average";
-    if (item->is_folder && name_step(item->name) != NO_STEP)
+    bool is_release = string_equal(item->name, MEGATRON_RELEASE_FOLDER) && scan->catalog->models.count &&
+                      listing_find(listing, MEGATRON_TRACKER_FILE);
+    if (item->is_folder && (name_step(item->name) != NO_STEP || is_release))
         return "a nested checkpoint";
-    bool is_foreign = name_is(item->name, NAME_FOREIGN_WEIGHTS) && !string_ends(item->name, ".bin");
+    bool is_foreign = name_is(item->name, NAME_FOREIGN_WEIGHTS) && !string_ends(item->name, ".bin") && !walk->is_nemo;
     return is_foreign || (item->is_folder && name_is(item->name, NAME_FOREIGN_FOLDER)) ? UNAVERAGED : NULL;
 }
 
-static Error *read_weights(Scan *scan, const char *folder, Listing *listing) {
-    const Format *format = format_of_folder(scan->store, folder, listing);
-    if (format)
-        return format->read_folder(scan, folder, listing);
-    Strings names = names_of_models(scan->arena, listing);
-    FOR_EACH (name, names) {
-        TRY(read_model(scan, path_join(scan->arena, folder, *name)));
-        listing_find(listing, *name)->claimed = true;
-        FOR_EACH (file, scan->catalog->models.items[scan->catalog->models.count - 1]->files) {
-            StoreItem *shard = listing_find(listing, (*file)->name);
-            if (shard)
-                shard->claimed = true;
-        }
-    }
+static Error *check_no_stray_shard(Scan *scan, const char *folder, const Listing *listing) {
     FOR_EACH (item, *listing) {
-        if (name_is(item->name, NAME_SHARD) && !names.count)
+        bool is_needless = name_is(item->name, NAME_RANK_PIECE) && scan->catalog->models.count;
+        if (name_is(item->name, NAME_SHARD) && !is_needless)
             return error_new("%s: is a shard, but its index file is missing",
                              store_name(scan->store, scan->arena, path_join(scan->arena, folder, item->name)));
     }
     return NULL;
+}
+
+static Error *read_usual_model(Scan *scan, const char *folder, Listing *listing, const char *name) {
+    Model *model = NULL;
+    TRY(scan_model(scan, path_join(scan->arena, folder, name), &model));
+    FOR_EACH (item, *listing)
+        item->claimed |= string_equal(item->name, name);
+    FOR_EACH (file, model->files) {
+        StoreItem *shard = listing_find(listing, (*file)->name);
+        if (shard)
+            shard->claimed = true;
+    }
+    return NULL;
+}
+
+static Error *read_usual_models(Scan *scan, const char *folder, Listing *listing) {
+    Strings names = names_of_models(scan->arena, listing);
+    const char *named = NULL;
+    TRY(scan_name_in_config(scan, folder, listing, &names, &named));
+    if (named)
+        TRY(read_usual_model(scan, folder, listing, named));
+    FOR_EACH (name, names) {
+        if (!named || (name_model_kind(*name) != 0 && !string_equal(*name, named)))
+            TRY(read_usual_model(scan, folder, listing, *name));
+    }
+    if (named || names.count)
+        return NULL;
+    /* What torch.distributed.checkpoint consolidates into one file has no need of an index. */
+    FOR_EACH (item, *listing) {
+        if (string_equal(item->name, ONLY_SHARD))
+            return read_usual_model(scan, folder, listing, item->name);
+    }
+    return listing_find_kind(listing, NAME_INDEX) && !scan->catalog->models.count
+               ? NULL
+               : check_no_stray_shard(scan, folder, listing);
 }
 
 /* Most files of a folder are about to be opened, one after another. */
@@ -162,66 +201,90 @@ static void expect_files(Scan *scan, const char *folder, const Listing *listing)
     store_expect(scan->store, &only_found, false);
 }
 
+static bool is_train_state(const Listing *listing, const StoreItem *item) {
+    return name_is(item->name, NAME_TRAIN_STATE) ||
+           (string_ends(item->name, ".pt") && !string_equal(item->name, UNIVERSAL_WEIGHT_FILE) &&
+            listing_find(listing, UNIVERSAL_WEIGHT_FILE));
+}
+
+static Error *walk_folder(Walk *walk, const char *folder);
+
+static Error *walk_items(Walk *walk, const char *folder, const Listing *listing) {
+    Scan *scan = &walk->scan;
+    FOR_EACH (item, *listing) {
+        if (item->claimed)
+            continue;
+        const char *path = path_join(scan->arena, folder, item->name);
+        const char *reason = reason_to_hide(walk, listing, item, path);
+        if (reason)
+            catalog_hide(scan->catalog, path, reason);
+        else if (is_train_state(listing, item))
+            TRY(scan_side_files(scan, path, item->is_folder, true, NULL));
+        else
+            TRY(item->is_folder ? walk_folder(walk, path) : sort_file(walk, path));
+        if (name_is(item->name, NAME_TRAINER_MARK) || name_is(item->name, NAME_DEEPSPEED_MARK))
+            scan->catalog->hides_train_state = true;
+    }
+    return NULL;
+}
+
+/* Where a trainer leaves no model file, its weights are in a tag that would otherwise pass for a nested checkpoint. */
+static Error *find_numbered_tag(Walk *walk, const Listing *listing) {
+    Scan *scan = &walk->scan;
+    const char *name = NULL;
+    TRY(scan_tracked_tag(scan, listing, &name));
+    if (!name || name_step(name) == NO_STEP)
+        return NULL;
+    Tag tag = {.folder = name};
+    TRY(format_list_folder(scan->store, scan->arena, name, &tag.listing));
+    tag.format = format_of_folder(scan->store, name, &tag.listing);
+    if (!tag.format || !tag.format->is_last_resort)
+        return NULL;
+    listing_find(listing, name)->claimed = true;
+    VEC_PUSH(scan->arena, &walk->tags, tag);
+    return NULL;
+}
+
 static Error *walk_folder(Walk *walk, const char *folder) {
     Scan *scan = &walk->scan;
     Listing listing;
     TRY(check_depth(scan, folder));
     TRY(format_list_folder(scan->store, scan->arena, folder, &listing));
     walk->is_nemo |= listing_find(&listing, "model_config.yaml") != NULL;
-    if (walk->wants_weights) {
-        expect_files(scan, folder, &listing);
-        TRY(read_weights(scan, folder, &listing));
-    } else if (format_of_folder(scan->store, folder, &listing)) {
+    const Format *format = format_of_folder(scan->store, folder, &listing);
+    if (!walk->wants_weights)
+        return format ? NULL : walk_items(walk, folder, &listing);
+    if (format && format->is_last_resort && *folder) {
+        VEC_PUSH(scan->arena, &walk->tags, (Tag){format, folder, listing});
         return NULL;
     }
-    FOR_EACH (item, listing) {
-        if (item->claimed)
-            continue;
-        const char *path = path_join(scan->arena, folder, item->name);
-        const char *reason = reason_to_hide(scan, &listing, item, path);
-        if (reason)
-            catalog_hide(scan->catalog, path, reason);
-        else if (name_is(item->name, NAME_TRAIN_STATE))
-            TRY(scan_side_files(scan, path, item->is_folder, true, NULL));
-        else
-            TRY(item->is_folder ? walk_folder(walk, path) : sort_file(walk, path));
-        if (name_is(item->name, NAME_TRAINER_MARK))
-            scan->catalog->hides_train_state = true;
+    expect_files(scan, folder, &listing);
+    TRY(format ? format->read_folder(scan, folder, &listing) : read_usual_models(scan, folder, &listing));
+    if (!*folder && !scan->catalog->models.count)
+        TRY(find_numbered_tag(walk, &listing));
+    return walk_items(walk, folder, &listing);
+}
+
+static Error *read_tags(Walk *walk) {
+    Scan *scan = &walk->scan;
+    bool has_model = scan->catalog->models.count;
+    FOR_EACH (tag, walk->tags) {
+        scan->catalog->hides_train_state = true;
+        if (has_model) {
+            catalog_hide(scan->catalog, tag->folder, "training state");
+        } else {
+            expect_files(scan, tag->folder, &tag->listing);
+            TRY(tag->format->read_folder(scan, tag->folder, &tag->listing));
+        }
     }
     return NULL;
 }
 
-/* "a.safetensors", "a.fp16.safetensors" and "a.pt" are one model. */
-static const char *model_stem(Arena *arena, const char *path) {
-    const char *index = strstr(path_base(path), ".index.");
-    char *stem = arena_substring(arena, path, index ? (size_t)(index - path) : strlen(path));
-    *(char *)path_extension(stem) = '\0';
-    if (string_matches(path_extension(stem), ".fp16 .bf16 .fp32"))
-        *(char *)path_extension(stem) = '\0';
-    return stem;
-}
-
-static int preference(const char *path) {
-    if (name_is(path_base(path), NAME_INDEX))
-        return strstr(path, ".safetensors") ? 0 : 1;
-    return (string_ends(path, ".safetensors") ? 2 : 4) + string_matches(path, "*.fp16.* *.bf16.* *.fp32.*");
-}
-
-static Error *read_unusual_weights(Scan *scan, const Strings *paths) {
-    Map stems = {0}, shards = {0};
-    for (int rank = 0; rank <= 5; rank++) {
-        FOR_EACH (path, *paths) {
-            if (preference(*path) != rank || map_get(&shards, *path))
-                continue;
-            if (map_put(scan->arena, &stems, model_stem(scan->arena, *path), *path) || string_ends(*path, ".nemo")) {
-                catalog_hide(scan->catalog, *path, UNAVERAGED);
-                continue;
-            }
-            TRY(read_model(scan, *path));
-            const Model *model = scan->catalog->models.items[scan->catalog->models.count - 1];
-            FOR_EACH (file, model->files)
-                map_put(scan->arena, &shards, path_join(scan->arena, model->folder, (*file)->name), *file);
-        }
+/* A .nemo does not load without its artifacts, whatever they hold. */
+static Error *add_artifacts(Walk *walk) {
+    FOR_EACH (path, walk->unusual) {
+        if (walk->is_nemo && !string_matches(path_base(*path), "model_weights.* *.safetensors"))
+            TRY(scan_side_files(&walk->scan, *path, false, false, NULL));
     }
     return NULL;
 }
@@ -229,19 +292,9 @@ static Error *read_unusual_weights(Scan *scan, const Strings *paths) {
 static Error *walk_checkpoint(Walk *walk) {
     Scan *scan = &walk->scan;
     TRY(walk_folder(walk, ""));
-    if (walk->wants_weights && !scan->catalog->models.count)
-        return read_unusual_weights(scan, &walk->unusual);
-    FOR_EACH (path, walk->unusual) {
-        /* A .nemo does not load without its artifacts, whatever they hold. */
-        if (walk->is_nemo && !string_matches(path_base(*path), "model_weights.* *.safetensors")) {
-            TRY(scan_side_files(scan, *path, false, false, NULL));
-            VEC_PUSH(scan->arena, &scan->catalog->warnings,
-                     arena_format(scan->arena, "the artifact %s is copied, not averaged", *path));
-        } else {
-            catalog_hide(scan->catalog, *path, UNAVERAGED);
-        }
-    }
-    return NULL;
+    TRY(read_tags(walk));
+    TRY(walk->wants_weights ? scan_further_files(scan, &walk->unusual, walk->is_nemo) : add_artifacts(walk));
+    return scan_manifests(scan);
 }
 
 static Error *walk_file(Walk *walk, const char *name) {
@@ -289,6 +342,7 @@ static Error *read_path(Walk *walk, StoreRules rules) {
     TRY(store_on_disk(scan->arena, is_folder ? path : path_folder(scan->arena, path), rules, &scan->store));
     Store *disk = scan->store;
     TRY(is_folder ? walk_checkpoint(walk) : walk_file(walk, path_base(path)));
+    TRY(scan_master_weights(scan));
     store_drop_expected(disk);
     scan->catalog->facts = store_facts(disk);
     if (walk->wants_weights && !scan->catalog->models.count)

@@ -14,13 +14,20 @@ static const struct {
     {NAME_TRAIN_STATE, TRAINER_STATE_FILE " " TRAINER_ARGUMENTS_FILE},
     {NAME_TRAINER_MARK, TRAINER_STATE_FILE " " TRAINER_ARGUMENTS_FILE " rng_state*.pth"},
     {NAME_TRAINER_CHECKPOINT, "checkpoint-*"},
+    {NAME_LIKELY_TRAIN_STATE, "custom_checkpoint_* dl_state_dict*"},
+    {NAME_FURTHER_MODEL, "model_[0-9].safetensors pytorch_model_[0-9].bin"},
     /* DeepSpeed */
     {NAME_TRAIN_STATE, "*_optim_states.pt zero_to_fp32.py " DEEPSPEED_TRACKER_FILE},
     {NAME_TRACKER, DEEPSPEED_TRACKER_FILE},
     {NAME_ZERO_STATE, "global_step*"},
+    {NAME_DEEPSPEED_MARK, "*_optim_states.pt *mp_rank_*_model_states.pt"},
+    {NAME_TRAIN_STATE, "optimizer_state.pt"},
     /* Megatron */
     {NAME_TRAIN_STATE, "optim.pt distrib_optim*"},
     {NAME_TRACKER, MEGATRON_TRACKER_FILE},
+    {NAME_MANIFEST, "integrity.json"},
+    /* torch.distributed.checkpoint, writing safetensors */
+    {NAME_RANK_PIECE, "shard-[0-9]*-of-[0-9]*.safetensors"},
     /* NeMo */
     {NAME_MODEL_MARK, "model_config.yaml"},
     {NAME_UNFINISHED, "*-unfinished"},
@@ -29,10 +36,14 @@ static const struct {
     {NAME_MODEL_MARK, "model_index.json modules.json"},
     /* Meta's Llama */
     {NAME_ONE_MODEL_MARK, "params.json"},
+    {NAME_WEIGHT_COPY, "original/* consolidated.* consolidated-*"},
+    {NAME_MANIFEST, "checklist.chk"},
     /* transformers */
     {NAME_ONE_MODEL_MARK, "*.index.json *-of-0*"},
     {NAME_INDEX, "*.safetensors.index.json *.safetensors.index.*.json *.bin.index.json *.bin.index.*.json"},
     {NAME_SHARD, "*model[-_]0*-of-0*.safetensors *model[-_]0*-of-0*.bin"},
+    {NAME_PIECE, "*[-_]0*-of-0*"},
+    {NAME_NO_MANIFEST, "*config.json"},
     {NAME_TOKENIZER, "tokenizer* vocab.* merges.txt added_tokens.json special_tokens_map.json"},
     {NAME_TOKENIZER, "spiece.model sentencepiece*.model spm.model *.spm *.tiktoken"},
     {NAME_VOCABULARY, "tokenizer.json vocab.json vocab.txt added_tokens.json merges.txt *.model *.spm *.tiktoken"},
@@ -43,6 +54,9 @@ static const struct {
     {NAME_FOREIGN_FOLDER, "onnx openvino coreml"},
     /* Anyone */
     {NAME_TRAIN_STATE, "*-optimizer.pt"},
+    {NAME_LIKELY_TRAIN_STATE, "*optim* *sched* *rng* *random_state* *loader* *sampler* train*_state.*"},
+    {NAME_MANIFEST, "SHA*SUMS* MD5SUMS* *.sha1 *.sha256 *.sha512 *.sha256sum *.md5 *.md5sum *.sfv model.sig"},
+    {NAME_MAY_BE_MANIFEST, "*.json *.jsonl *.txt *.tsv *.csv *.chk *[Mm]anifest* *MANIFEST* *sum* *SUM* *hash*"},
     {NAME_TOOL_FOLDER, ".git .cache .avgfs"},
     {NAME_UNFINISHED, "tmp[-_]* *.tmp *.tmp.* *.part *.partial"},
     {NAME_AVERAGE, "*-averaged *_averaged averaged *.recipe.json"},
@@ -157,6 +171,14 @@ Strings names_of_models(Arena *arena, const Listing *listing) {
             VEC_PUSH(arena, &found, best);
     }
     return found;
+}
+
+int name_model_kind(const char *name) {
+    for (size_t kind = 0; kind < COUNT_OF(model_files); kind++) {
+        if (string_matches(name, model_files[kind]))
+            return (int)kind;
+    }
+    return -1;
 }
 
 const char *name_in_format(Arena *arena, const char *name, const char *folder_file) {

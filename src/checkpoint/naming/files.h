@@ -6,18 +6,30 @@
 #define TRAINER_STATE_FILE "trainer_state.json"
 #define TRAINER_ARGUMENTS_FILE "training_args.bin"
 #define MEGATRON_TRACKER_FILE "latest_checkpointed_iteration.txt"
+#define MEGATRON_RELEASE_FOLDER "release"
 #define DEEPSPEED_TRACKER_FILE "latest"
+/* In a universal checkpoint, each parameter has a folder with this file beside the optimiser's. */
+#define UNIVERSAL_WEIGHT_FILE "fp32.pt"
 /* Lightning and NeMo keep a run's checkpoints one folder down. */
 #define CHECKPOINTS_FOLDER "checkpoints"
 
 typedef enum {
     /* Inside a checkpoint. */
     NAME_TRAIN_STATE,
-    NAME_TRAINER_MARK,    /* shows that the Hugging Face Trainer wrote the folder */
-    NAME_MODEL_MARK,      /* shows that the folder is a model, wherever its weights lie */
-    NAME_ONE_MODEL_MARK,  /* shows that the folder's numbered files are parts of one model, not steps */
-    NAME_INDEX,           /* of shards */
-    NAME_SHARD,           /* that needs an index */
+    NAME_LIKELY_TRAIN_STATE, /* unless it holds weights */
+    NAME_DEEPSPEED_MARK,     /* shows that the training state holds master weights */
+    NAME_TRAINER_MARK,       /* shows that the Hugging Face Trainer wrote the folder */
+    NAME_MODEL_MARK,         /* shows that the folder is a model, wherever its weights lie */
+    NAME_ONE_MODEL_MARK,     /* shows that the folder's numbered files are parts of one model, not steps */
+    NAME_INDEX,              /* of shards */
+    NAME_SHARD,              /* that needs an index */
+    NAME_PIECE,              /* a shard of any name */
+    NAME_RANK_PIECE,         /* of a model that is also saved whole */
+    NAME_FURTHER_MODEL,      /* never a copy, even of equal weights */
+    NAME_WEIGHT_COPY,        /* always one; asked of a path in the checkpoint */
+    NAME_MANIFEST,           /* of hashes */
+    NAME_MAY_BE_MANIFEST,
+    NAME_NO_MANIFEST,
     NAME_FOREIGN_WEIGHTS, /* in a form that avgfs does not read */
     NAME_FOREIGN_FOLDER,
     NAME_TOKENIZER,
@@ -60,5 +72,7 @@ const char *extension_of_format(const char *format);
 
 /* The files that stock loaders look for: for each kind of model in a folder, the one that they prefer. */
 Strings names_of_models(Arena *arena, const Listing *listing);
+/* Equal for files of which a loader takes only one, and -1 for a name that none looks for. */
+int name_model_kind(const char *name);
 /* What such a file is called in another format, whose usual name is folder_file. */
 const char *name_in_format(Arena *arena, const char *name, const char *folder_file);

@@ -12,6 +12,17 @@ static const struct {
     {KEY_TRAIN_STATE, "opt opt[A-Z] opt_state*"},
     {KEY_TRAIN_STATE, "scheduler* lr_scheduler* *_scheduler *_scheduler_state*"},
     {KEY_TRAIN_STATE, "scaler scaler_state* *_scaler *rng_state* rng rng_* random_state*"},
+    {KEY_MOMENT, "state.* *.state.* param_groups.* *.param_groups.* *exp_avg* *momentum* *[._]mu.* *[._]nu.*"},
+    {KEY_MASTER_WEIGHTS, "*master* *fp32_param* *fp32_weight* *main_param*"},
+    {KEY_PARAMETER, "weight bias *.weight *.bias *.weight_* *_weight *.kernel *.gamma *.beta *embed* *lora_[AB]*"},
+    {KEY_HASH, "*[Hh]ash* *sha1* *sha256* *SHA256* *sha512* *md5* *crc32* *blake[23]* *checksum* *digest*"},
+    {KEY_HASH_OF_OTHER, "*base* *parent* *data[_s]* *commit* *git* *config* *tokenizer*"},
+    /* DeepSpeed and apex */
+    {KEY_MASTER_WEIGHTS, "*fp32_groups* *fp32_flat_groups* *fp32_from_fp16*"},
+    /* Lookahead, schedule-free optimisers */
+    {KEY_MASTER_WEIGHTS, "*slow_buff* *slow_param* *state.*.z"},
+    /* kohya */
+    {KEY_HASH_OF_OTHER, "ss_*"},
     /* Lightning */
     {KEY_TRAIN_STATE, "MixedPrecision* native_amp_scaling_state"},
     /* Megatron */

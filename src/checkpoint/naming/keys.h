@@ -5,15 +5,23 @@
 
 /* In a transformers config: whether the head is the input embedding. */
 #define TIES_SETTING "tie_word_embeddings"
+/* And the file of its weights, in place of the usual names. */
+#define WEIGHT_FILE_SETTING "transformers_weights"
 
 typedef enum {
     /* Asked of one key of a nested container. */
     KEY_TRAIN_STATE, /* optimiser, scheduler or RNG state */
     /* Asked of a whole dotted name. */
     KEY_FLAT_TRAIN_STATE, /* in Megatron-core's checkpoints, which have no nesting to tell by */
+    KEY_MASTER_WEIGHTS,   /* in training state: the optimiser's own copy of the weights */
+    KEY_MOMENT,           /* in training state: what the optimiser keeps for each parameter */
+    KEY_PARAMETER,        /* surely a learnt weight, and so never empty on purpose */
     KEY_HEAD,
     KEY_EMBEDDING,
     KEY_MAY_BE_TIED, /* besides heads and embeddings */
+    /* Asked of a key of a file's metadata. */
+    KEY_HASH,
+    KEY_HASH_OF_OTHER, /* such as the base model or the data, so that it stays true */
 } KeyKind;
 
 /* False for NULL. */

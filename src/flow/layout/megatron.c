@@ -151,7 +151,7 @@ static Error *add_files(const Target *target) {
     Arena *arena = target->arena;
     Catalog *result = target->conversion->result;
     int64_t iteration = find_iteration(target->conversion->source);
-    const char *folder = megatron_add_tracker(result, iteration);
+    const char *folder = megatron_add_tracker(result, iteration, NULL);
     const Pickle *args = edit_args(target);
     for (uint64_t i = 0; i < target->tp * target->pp; i++) {
         Pickle *root = pickle_new(arena, PICKLE_DICT);

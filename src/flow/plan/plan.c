@@ -41,11 +41,12 @@ static void choose_formats(Planner *planner, bool single_file) {
     }
     FOR_EACH (each, template->models) {
         const Model *model = *each;
-        const Format *format = wanted ? wanted : model->format;
+        const Format *format = wanted && !model->is_extra ? wanted : model->format;
         bool changes_files = !model->files.count || options->shard_size || (single_file && model->files.count > 1);
         bool is_flat = options->bare || (format->is_flat && options_has(options, OPTION_ROOT)) ||
                        (plan->archive && !plan->keeps_archive) || (format->write_file && changes_files);
-        VEC_PUSH(planner->arena, &plan->models, (ModelPlan){model, format, format == model->format && !is_flat, {0}});
+        VEC_PUSH(planner->arena, &plan->models,
+                 (ModelPlan){model, format, model->is_extra || (format == model->format && !is_flat), {0}});
     }
 }
 

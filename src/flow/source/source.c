@@ -48,10 +48,13 @@ void source_cleanup(Source **source) {
     release(*source);
 }
 
-/* Stored recipes hold this size, so its meaning is fixed. It leaves out side files: people delete optimiser state. */
+/* Stored recipes hold this size, so its meaning is fixed. It leaves out side files, since people delete optimiser
+ * state, and further weight files. */
 const char *source_fingerprint(Arena *arena, const Source *source) {
     uint64_t size = 0;
     FOR_EACH (model, source->catalog->models) {
+        if ((*model)->is_extra)
+            continue;
         FOR_EACH (file, (*model)->files)
             size += (*file)->bytes ? (*file)->bytes->size : 0;
         FOR_EACH (entry, (*model)->entries)

@@ -49,15 +49,31 @@ static Error *set_dtype(Arena *arena, const char *path, DType dtype, Span *confi
                                               : json_set_member(arena, *config, "torch_dtype", edit.dtype, config);
 }
 
+/* transformers opens only the file that this key names, and goes by its usual names if that is null. */
+static Error *forget_absent_weights(Arena *arena, const Tree *tree, const char *path, Span *config) {
+    const cJSON *root;
+    if (!strstr(config->start, WEIGHT_FILE_SETTING))
+        return NULL;
+    TRY(json_parse(arena, *config, &root));
+    const char *name = json_get_string(root, WEIGHT_FILE_SETTING);
+    if (!name || tree_has(tree, path_join(arena, path_folder(arena, path), name)))
+        return NULL;
+    return json_set_member(arena, *config, WEIGHT_FILE_SETTING, "null", config);
+}
+
 static Error *add_file(View *view, Reading *reading, Tree *tree, const char *path, const Bytes *bytes) {
     DType dtype = view->recipe.options.dtype;
     bool unties = view->plan.unties_embeddings && string_equal(path, "config.json");
-    if (!string_equal(path_base(path), "config.json") || (!dtype && !unties))
+    const Options *options = &view->recipe.options;
+    bool may_rename = options->format || options->shard_size || options_has(options, OPTION_ASSETS);
+    if (!string_equal(path_base(path), "config.json") || (!dtype && !unties && !may_rename))
         return tree_add_copy(tree, path, bytes);
     AUTO(arena) Arena *scratch = arena_new();
     char *text;
     TRY(bytes_load(scratch, bytes, reading, MAX_JSON_BYTES, &text));
     Span config = {text, bytes->size};
+    if (may_rename)
+        TRY_IN(forget_absent_weights(scratch, tree, path, &config), "%s", bytes->name);
     if (dtype)
         TRY_IN(set_dtype(scratch, path, dtype, &config), "%s", bytes->name);
     if (unties)

@@ -13,7 +13,13 @@ typedef struct {
 } Writer;
 
 static bool is_shown(const ModelPlan *model) {
-    return model->is_native || model->outputs.count;
+    if (!model->model->is_extra)
+        return model->is_native || model->outputs.count;
+    FOR_EACH (output, model->outputs) {
+        if ((*output)->fate != FATE_DROPPED)
+            return true;
+    }
+    return false;
 }
 
 static const char *single_name(const View *view, const Format *format, bool keeps_format) {
@@ -31,7 +37,8 @@ static const char *first_name(const Model *model) {
 /* Whether a converted model needs a name of its own, since the usual one is also another model's. */
 static bool shares_folder(const Plan *plan, const ModelPlan *own) {
     FOR_EACH (other, plan->models) {
-        if (other != own && is_shown(other) && string_equal(other->model->folder, own->model->folder))
+        if (other != own && !other->model->is_extra && is_shown(other) &&
+            string_equal(other->model->folder, own->model->folder))
             return true;
     }
     return false;
@@ -43,6 +50,8 @@ static const char *file_name_of(const Writer *writer, const ModelPlan *plan) {
     const Model *model = plan->model;
     const Format *archive = view->plan.archive;
     bool keeps_format = plan->format == model->format;
+    if (model->is_extra)
+        return NULL;
     if (archive && !view->plan.keeps_archive)
         return archive->inner_file;
     if (writer->is_one_file)
@@ -71,7 +80,7 @@ static Error *write_model(Writer *writer, const ModelPlan *plan) {
                     .hide_train_state = view->plan.hide_train_state,
                     .warnings = &view->warnings};
     bool is_new_archive = view->plan.archive && !view->plan.keeps_archive;
-    const char *folder = writer->is_one_file || is_new_archive ? "" : model->folder;
+    const char *folder = writer->is_one_file || (is_new_archive && !model->is_extra) ? "" : model->folder;
     if (plan->format->write_folder) {
         if (model->files.count && shares_folder(&view->plan, plan))
             folder = path_join(view->arena, folder, path_stem(view->arena, first_name(model)));
@@ -84,11 +93,24 @@ static Error *write_model(Writer *writer, const ModelPlan *plan) {
     return NULL;
 }
 
+static Error *refuse_extra(const View *view, const Model *extra) {
+    Text pattern = {.arena = view->arena};
+    text_shell_word(&pattern, arena_format(view->arena, "%s*", extra->qualifier));
+    return error_hint(error_new("%s holds further weights in %s, which do not fit in the model's file",
+                                view->plan.template->path, first_name(extra)),
+                      "Export to a folder, or leave them out: --drop %s", pattern.data);
+}
+
 static Error *choose_shape(Writer *writer) {
     const View *view = writer->view;
     const Plan *plan = &view->plan;
     bool all_files = true;
+    const Model *extra = NULL;
     FOR_EACH (model, plan->models) {
+        if (model->model->is_extra) {
+            extra = is_shown(model) ? model->model : extra;
+            continue;
+        }
         writer->shown_count += is_shown(model);
         all_files &= !is_shown(model) || model->format->write_file;
     }
@@ -97,10 +119,12 @@ static Error *choose_shape(Writer *writer) {
         return error_hint(error_new("%s holds %zu models or rank files, which do not fit in one file",
                                     plan->template->path, writer->shown_count),
                           "Use a folder, or join ranks with --layout.");
+    if (extra && !plan->archive && view->setting.single_file)
+        return refuse_extra(view, extra);
     if (view->recipe.options.shard_size && (plan->archive || view->setting.single_file))
         return error_usage("the option shard-size does not apply to a single file or an archive");
-    writer->is_one_file = !plan->archive && all_files && writer->shown_count == 1 && !view->recipe.options.shard_size &&
-                          (plan->template->file_name || view->setting.single_file);
+    writer->is_one_file = !plan->archive && !extra && all_files && writer->shown_count == 1 &&
+                          !view->recipe.options.shard_size && (plan->template->file_name || view->setting.single_file);
     return NULL;
 }
 

@@ -1,7 +1,6 @@
 /* New records in files of the template's names, and its metadata with three dicts made anew. A tensor that the
  * template does not have is one chunk. */
 #include "checkpoint/format/dcp/dcp.h"
-#include "checkpoint/format/mcore.h"
 
 #include <string.h>
 
@@ -90,19 +89,15 @@ static Error *write_template(Writer *writer, const DcpMetadata *template) {
         if (!job->outputs[i]->is_added)
             outputs[(const DcpValue *)job->outputs[i]->entry->origin - values] = job->outputs[i];
 
-    bool has_optimizer = false;
     FOR_EACH (value, template->values) {
         const Output *output = outputs[value - values];
         if (!is_shown(writer, value, output))
             continue;
-        has_optimizer |= output && output->role == ROLE_TRAIN_STATE && dtype_is_averaged(value->dtype);
         pickle_add(writer->scratch, writer->values, value->key,
                    describe_as(writer, value, output ? output->mix : NULL));
         if (value->path)
             pickle_add(writer->scratch, writer->paths, value->key, value->path);
     }
-    if (has_optimizer && template->is_megatron)
-        VEC_PUSH(job->arena, job->warnings, MCORE_MASTER_WEIGHTS_WARNING);
     FOR_EACH (record, template->records) {
         const Output *output = record->value ? outputs[record->value - values] : NULL;
         if (record->value && is_shown(writer, record->value, output))

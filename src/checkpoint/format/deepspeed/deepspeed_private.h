@@ -12,4 +12,4 @@ bool is_layer_file(const char *name, uint64_t numbers[2]);
 bool is_optimizer_file(const char *name, uint64_t numbers[2]);
 
 MUST_USE Error *pipeline_read(Scan *scan, Listing *listing);
-MUST_USE Error *zero_read(Scan *scan, Listing *listing);
+MUST_USE Error *zero_read(Scan *scan, const char *folder, Listing *listing);

@@ -27,14 +27,14 @@ static bool has_file(const Listing *listing, bool (*is_wanted)(const char *name,
 
 static bool is_tag(Store *store, const char *folder, const Listing *listing) {
     (void)store;
-    return !*folder && (has_file(listing, is_layer_file) || has_file(listing, is_zero_file));
+    return has_file(listing, is_layer_file) ? !*folder : has_file(listing, is_zero_file);
 }
 
 static Error *read_tag(Scan *scan, const char *folder, Listing *listing) {
-    (void)folder;
     scan->catalog->layout = &deepspeed_format;
     scan->catalog->hides_train_state = true;
-    return has_file(listing, is_layer_file) ? pipeline_read(scan, listing) : zero_read(scan, listing);
+    return has_file(listing, is_layer_file) ? pipeline_read(scan, listing) : zero_read(scan, folder, listing);
 }
 
-const Format deepspeed_format = {.name = "deepspeed", .is_folder = is_tag, .read_folder = read_tag};
+const Format deepspeed_format = {
+    .name = "deepspeed", .is_folder = is_tag, .read_folder = read_tag, .is_last_resort = true};

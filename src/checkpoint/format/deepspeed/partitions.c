@@ -243,14 +243,25 @@ static Error *add_aliases(Zero *zero, const Pickle *aliases) {
     return NULL;
 }
 
-/* Such as an object that is no tensor, or stage 3's placeholder for a parameter that an old release did not list. */
-static void warn_of_unsaved(Zero *zero, const Pickle *module) {
+/* Stage 3 leaves an empty placeholder for each parameter, also for a frozen one that an old release did not save. */
+static Error *add_leftovers(Zero *zero, const Pickle *module) {
     for (size_t i = 0; i < pickle_dict_length(module); i++) {
         const char *name = pickle_string(pickle_key_at(module, i));
-        if (name && !map_get(&zero->tensors, name))
+        if (!name || map_get(&zero->tensors, name))
+            continue;
+        const Pickle *value = pickle_value_at(module, i);
+        const Tensor *tensor = NULL;
+        TRY(torch_tensor_at(zero->arena, zero->states.items[0].file, value, &tensor));
+        if (tensor) {
+            TRY(add_tensor(zero, name, tensor));
+            Entry *entry = &zero->model->entries.items[zero->model->entries.count - 1];
+            entry->is_unsaved = !tensor->size && dtype_is_averaged(tensor->dtype);
+        } else if (!pickle_is(value, PICKLE_NONE)) {
             VEC_PUSH(zero->arena, &zero->catalog->warnings,
-                     arena_format(zero->arena, "\"%s\" is in no ZeRO partition, and is left out", name));
+                     arena_format(zero->arena, "\"%s\" is no tensor, so model.safetensors leaves it out", name));
+        }
     }
+    return NULL;
 }
 
 Error *zero_add_weights(Zero *zero) {
@@ -268,6 +279,5 @@ Error *zero_add_weights(Zero *zero) {
     TRY_IN(add_frozen(zero, state, groups), "frozen parameters in %s", file->name);
     TRY_IN(zero->stage == 3 ? add_stage_3(zero, groups) : add_chained(zero, groups), "param_shapes in %s", file->name);
     TRY(add_aliases(zero, pickle_get(state, "shared_params")));
-    warn_of_unsaved(zero, pickle_get(state, "module"));
-    return NULL;
+    return add_leftovers(zero, pickle_get(state, "module"));
 }

@@ -9,14 +9,15 @@ static Error *refuse_parallel(const char *evidence, const char *kind) {
 }
 
 /* The listing is in natural order, so ranks arrive counting from 0. */
-static Error *add_file(Scan *scan, const char *name, uint64_t rank, const char *suffix, ZeroFiles *files) {
+static Error *add_file(Scan *scan, const char *path, uint64_t rank, const char *suffix, ZeroFiles *files) {
+    const char *name = path_base(path);
     if (rank < files->count)
         return error_new("%s and %s are the same rank", files->items[rank].name, name);
     if (rank > files->count)
         return error_new("zero_pp_rank_%zu_mp_rank_00_%s is missing", files->count, suffix);
     const Bytes *bytes = NULL;
     ZeroFile file = {.name = name};
-    TRY(store_open(scan->store, name, &bytes));
+    TRY(store_open(scan->store, path, &bytes));
     TRY(torch_load(scan->arena, bytes, scan->reading, &file.file));
     VEC_PUSH(scan->arena, files, file);
     return NULL;
@@ -36,8 +37,9 @@ static Error *open_files(Scan *scan, Listing *listing, Zero *zero) {
         if (ranks[1])
             return error_hint(refuse_parallel(item->name, "model"), "A pipeline save needs its layer_* files");
         item->claimed = true;
-        TRY(is_shard ? add_file(scan, item->name, ranks[0], "optim_states.pt", &zero->shards)
-                     : add_file(scan, item->name, ranks[0], "model_states.pt", &zero->states));
+        const char *path = path_join(scan->arena, zero->folder, item->name);
+        TRY(is_shard ? add_file(scan, path, ranks[0], "optim_states.pt", &zero->shards)
+                     : add_file(scan, path, ranks[0], "model_states.pt", &zero->states));
     }
     return NULL;
 }
@@ -107,14 +109,24 @@ static Error *check_state(const Zero *zero) {
     return NULL;
 }
 
-static Error *read_folder(Scan *scan, Listing *listing) {
-    Zero zero = {.catalog = scan->catalog, .arena = scan->arena};
+/* The weights go beside the tag, where a trainer puts the config. accelerate gives each further model a further tag. */
+static const char *place_of_model(const Catalog *catalog, const char *folder) {
+    const char *above = path_folder(catalog->arena, folder);
+    FOR_EACH (model, catalog->models) {
+        if (string_equal((*model)->folder, above))
+            return folder;
+    }
+    return above;
+}
+
+static Error *read_folder(Scan *scan, const char *folder, Listing *listing) {
+    Zero zero = {.catalog = scan->catalog, .arena = scan->arena, .folder = folder};
     TRY(open_files(scan, listing, &zero));
     TRY(check_state(&zero));
     TRY(check_shards(&zero));
     if (zero.stage == 3 && zero.states.count < zero.shards.count)
         return error_new("zero_pp_rank_%zu_mp_rank_00_model_states.pt is missing", zero.states.count);
-    zero.model = catalog_add_model(scan->catalog, format_named("safetensors"), "");
+    zero.model = catalog_add_model(scan->catalog, format_named("safetensors"), place_of_model(scan->catalog, folder));
     zero.model->all_weights = true;
     uint64_t step = pickle_count(torch_root(zero.states.items[0].file), "global_steps");
     if (step)
@@ -122,7 +134,7 @@ static Error *read_folder(Scan *scan, Listing *listing) {
     return zero_add_weights(&zero);
 }
 
-Error *zero_read(Scan *scan, Listing *listing) {
-    TRY_IN(read_folder(scan, listing), "%s", scan->catalog->path);
+Error *zero_read(Scan *scan, const char *folder, Listing *listing) {
+    TRY_IN(read_folder(scan, folder, listing), "%s", store_name(scan->store, scan->arena, folder));
     return NULL;
 }

@@ -12,6 +12,7 @@ typedef VEC(ZeroFile) ZeroFiles;
 typedef struct {
     Catalog *catalog;
     Arena *arena;
+    const char *folder; /* the tag's, in the checkpoint */
     uint64_t stage;
     ZeroFiles shards; /* the optimiser's, by data-parallel rank */
     ZeroFiles states; /* the model's: one, or in stage 3 one for each rank */

@@ -105,7 +105,7 @@ static Error *read_rank(Scan *scan, const char *rank_folder) {
 /* The folder keeps its name where Megatron could load it by that name. */
 static int64_t find_iteration(const char *path, const Pickle *state) {
     uint64_t iteration = 0;
-    if (string_equal(path_base(path), "release"))
+    if (string_equal(path_base(path), MEGATRON_RELEASE_FOLDER))
         return 0;
     if (!name_has_numbers(path_base(path), "iter_#", &iteration))
         iteration = pickle_count(state, "iteration");
@@ -115,7 +115,7 @@ static int64_t find_iteration(const char *path, const Pickle *state) {
 /* The view is the run folder with this one iteration in it. */
 static void move_into_run(Catalog *catalog, int64_t iteration) {
     size_t own_files = catalog->side_files.count;
-    const char *folder = megatron_add_tracker(catalog, iteration);
+    const char *folder = megatron_add_tracker(catalog, iteration, NULL);
     for (size_t i = 0; i < own_files; i++)
         catalog->side_files.items[i].path = path_join(catalog->arena, folder, catalog->side_files.items[i].path);
     FOR_EACH (model, catalog->models)

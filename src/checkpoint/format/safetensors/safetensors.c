@@ -2,6 +2,7 @@
  *
  * Offsets count from the start of the data, which the tensors must cover with no hole or overlap. */
 #include "checkpoint/format/safetensors/safetensors.h"
+#include "checkpoint/naming/keys.h"
 #include "core/base/map.h"
 #include "core/io/json.h"
 
@@ -169,11 +170,41 @@ static Error *read_file(Scan *scan, Model *model, WeightFile *file) {
     return NULL;
 }
 
+typedef struct {
+    Text others;
+    bool has_hash;
+} HashFilter;
+
+static Error *filter_member(void *context, const char *key, Span value) {
+    HashFilter *filter = context;
+    if (key_is(key, KEY_HASH) && !key_is(key, KEY_HASH_OF_OTHER)) {
+        filter->has_hash = true;
+        return NULL;
+    }
+    text_add(&filter->others, filter->others.length > 1 ? "," : "");
+    json_quote(&filter->others, key);
+    text_add(&filter->others, ":");
+    text_append(&filter->others, value.start, value.length);
+    return NULL;
+}
+
+/* The template's hash of its own tensors is false of the view's, and tools identify a model by it. */
+static Error *drop_hashes(Arena *arena, Span *metadata) {
+    HashFilter filter = {.others = {.arena = arena}};
+    text_add(&filter.others, "{");
+    TRY(json_each_member(arena, *metadata, filter_member, &filter));
+    text_add(&filter.others, "}");
+    if (filter.has_hash)
+        *metadata = (Span){filter.others.data, filter.others.length};
+    return NULL;
+}
+
 /* transformers 4 refuses a file whose metadata names no format. */
 static Error *add_metadata(Text *header, const char *kept) {
     Span metadata = {"{\"format\":\"pt\"}", strlen("{\"format\":\"pt\"}")}, format;
     if (kept) {
         metadata = (Span){kept, strlen(kept)};
+        TRY(drop_hashes(header->arena, &metadata));
         TRY(json_find_member(header->arena, metadata, "format", &format));
         if (!format.start)
             TRY(json_set_member(header->arena, metadata, "format", "\"pt\"", &metadata));

@@ -1,5 +1,4 @@
 /* Decides where each tensor of a view lies in a store, and on what grid. */
-#include "checkpoint/format/mcore.h"
 #include "checkpoint/format/zarr/zarr_private.h"
 #include "checkpoint/naming/keys.h"
 
@@ -150,17 +149,14 @@ static Error *refuse_arrays_in_arrays(Writer *writer) {
 
 static void add_warnings(const Writer *writer) {
     const WriteJob *job = writer->job;
-    bool has_bfloat16 = false, has_optimizer = false;
+    bool has_bfloat16 = false;
     for (size_t i = 0; i < job->output_count; i++) {
         const Output *output = job->outputs[i];
         has_bfloat16 = has_bfloat16 || (output->mix && output->mix->dtype == DTYPE_BF16);
-        has_optimizer = has_optimizer || (output->mix && output->role == ROLE_TRAIN_STATE);
     }
     if (has_bfloat16)
         VEC_PUSH(job->arena, job->warnings,
                  "tensorstore reads bfloat16 arrays, but zarr-python 3 does not: for it, use --dtype float32");
-    if (has_optimizer && writer->template && writer->template->is_megatron)
-        VEC_PUSH(job->arena, job->warnings, MCORE_MASTER_WEIGHTS_WARNING);
 }
 
 static Error *write_store(int version, const WriteJob *job, Tree *tree, const char *folder) {
