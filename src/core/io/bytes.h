@@ -83,6 +83,11 @@ typedef enum {
     SCRATCH_CLIPPED,
     SCRATCH_SPAN,
     SCRATCH_ENCODED,
+    SCRATCH_DECODED,
+    SCRATCH_INPUTS,
     SCRATCH_KINDS
 } ScratchKind;
 void *reading_scratch(Reading *reading, ScratchKind kind, size_t size);
+/* Between these two a read has scratch buffers of its own, and leaves alone those of the read that it serves. */
+MUST_USE Error *reading_descend(Reading *reading);
+void reading_ascend(Reading *reading);

@@ -30,6 +30,8 @@ MUST_USE Error *json_each_member(Arena *arena, Span object, JsonMemberVisitor vi
 MUST_USE Error *json_find_member(Arena *arena, Span object, const char *key, Span *value);
 /* The object's text with one member's value replaced by JSON text, or added; all else is kept byte for byte. */
 MUST_USE Error *json_set_member(Arena *arena, Span object, const char *key, const char *value, Span *edited);
+/* The same without any member of that name. */
+MUST_USE Error *json_remove_member(Arena *arena, Span object, const char *key, Span *edited);
 
 MAKES_ERROR Error *json_syntax_error(Span text, const char *at);
 

@@ -153,6 +153,40 @@ Error *json_set_member(Arena *arena, Span object, const char *key, const char *v
     return NULL;
 }
 
+typedef struct {
+    const char *key;
+    const char *copied; /* how far the object has been dealt with */
+    Text text;
+    bool has_member, drops_comma;
+} Removal;
+
+/* A member's text runs from the end of the one before it, so it starts with their comma. */
+static Error *copy_other_member(void *context, const char *key, Span value) {
+    Removal *removal = context;
+    const char *start = removal->copied;
+    removal->copied = value.start + value.length;
+    if (string_equal(key, removal->key)) {
+        removal->drops_comma = !removal->has_member;
+        return NULL;
+    }
+    if (removal->drops_comma)
+        start = (const char *)memchr(start, ',', (size_t)(value.start - start)) + 1;
+    text_append(&removal->text, start, (size_t)(removal->copied - start));
+    removal->has_member = true;
+    removal->drops_comma = false;
+    return NULL;
+}
+
+Error *json_remove_member(Arena *arena, Span object, const char *key, Span *edited) {
+    const char *brace = memchr(object.start, '{', object.length);
+    Removal removal = {.key = key, .copied = brace ? brace + 1 : object.start, .text = {.arena = arena}};
+    text_append(&removal.text, object.start, (size_t)(removal.copied - object.start));
+    TRY(json_each_member(arena, object, copy_other_member, &removal));
+    text_append(&removal.text, removal.copied, (size_t)(object.start + object.length - removal.copied));
+    *edited = (Span){removal.text.data, removal.text.length};
+    return NULL;
+}
+
 void json_quote(Text *text, const char *string) {
     text_add(text, "\"");
     while (*string) {

@@ -18,6 +18,14 @@ typedef struct {
     size_t used;
 } Slot;
 
+typedef struct {
+    void *data;
+    size_t size;
+} Scratch;
+
+/* A mix may read a LoRA product, which reads its base, which decodes its codes. */
+enum { MAX_DEPTH = 5 };
+
 struct Reading {
     Cache *cache;
     Fetch *fetch;
@@ -25,8 +33,8 @@ struct Reading {
     size_t touch_count, touch_capacity;
     Slot *slots;
     size_t slot_count, slot;
-    void *scratch[SCRATCH_KINDS];
-    size_t scratch_size[SCRATCH_KINDS];
+    Scratch scratch[MAX_DEPTH][SCRATCH_KINDS];
+    unsigned depth;
     uint64_t source_bytes;
 };
 
@@ -103,15 +111,27 @@ Fetch *reading_fetch(const Reading *reading) {
 }
 
 void *reading_scratch(Reading *reading, ScratchKind kind, size_t size) {
-    if (reading->scratch[kind] && size <= reading->scratch_size[kind])
-        return reading->scratch[kind];
-    free(STEAL(reading->scratch[kind]));
+    Scratch *scratch = &reading->scratch[reading->depth][kind];
+    if (scratch->data && size <= scratch->size)
+        return scratch->data;
+    free(STEAL(scratch->data));
     /* Compressed chunks differ a little in size, and a new buffer costs a fault for each page. */
     size += size / 16;
-    reading->scratch_size[kind] = size;
-    if (posix_memalign(&reading->scratch[kind], 64, size ? size : 1) != 0)
-        reading->scratch[kind] = NULL;
-    return reading->scratch[kind];
+    scratch->size = size;
+    if (posix_memalign(&scratch->data, 64, size ? size : 1) != 0)
+        scratch->data = NULL;
+    return scratch->data;
+}
+
+Error *reading_descend(Reading *reading) {
+    if (reading->depth + 1 == MAX_DEPTH)
+        return error_new("tensors are decoded from one another deeper than the limit of %d", MAX_DEPTH - 1);
+    reading->depth++;
+    return NULL;
+}
+
+void reading_ascend(Reading *reading) {
+    reading->depth--;
 }
 
 static Touch *find_touch(const Reading *reading, const File *file) {
@@ -205,8 +225,9 @@ static void empty_slot(Reading *reading, Slot *slot) {
 void reading_drop_chunks(Reading *reading) {
     for (size_t i = 0; i < reading->slot_count; i++)
         empty_slot(reading, &reading->slots[i]);
-    for (size_t i = 0; i < SCRATCH_KINDS; i++)
-        free(STEAL(reading->scratch[i]));
+    for (size_t depth = 0; depth < MAX_DEPTH; depth++)
+        for (size_t kind = 0; kind < SCRATCH_KINDS; kind++)
+            free(STEAL(reading->scratch[depth][kind].data));
 }
 
 typedef struct {
