@@ -89,6 +89,16 @@ def test_the_shards_of_a_checkpoint_are_opened_together(tmp_path, slow_storage):
     assert most_at_once(named(shards, "read")) >= 6
 
 
+@pytest.mark.parametrize("version", [2, 3])
+def test_the_arrays_of_a_store_are_opened_together(tmp_path, slow_storage, version):
+    zarr_stores.write_group(tmp_path / "store", {f"w{n}": torch.zeros(3).numpy() for n in range(12)}, version)
+    far = slow_storage(tmp_path, ms=10)
+    driver.run("plan", far.path / "store")
+    reads = [operation for operation in named(far.operations(), "read") if "/w" in operation.path]
+    assert len(reads) == len({operation.path for operation in reads}) >= 12
+    assert most_at_once(reads) >= 6
+
+
 def test_the_headers_inside_a_zip_are_fetched_together(tmp_path, slow_storage):
     torch.save({f"w{n}": torch.zeros(64 * KIB) for n in range(12)}, tmp_path / "model.pt")
     far = slow_storage(tmp_path, ms=10)

@@ -49,6 +49,11 @@ void store_expect(Store *store, const Strings *paths, bool will_read) {
         store->ops->expect(store, paths, will_read);
 }
 
+void store_preload(Store *store, const Strings *paths) {
+    if (store->ops->preload)
+        store->ops->preload(store, paths);
+}
+
 void store_drop_expected(Store *store) {
     if (store->ops->drop_expected)
         store->ops->drop_expected(store);

@@ -18,6 +18,7 @@ typedef Error *(*StoreVisitor)(void *context, Reading *reading, const Bytes *byt
 
 /* In natural order. */
 MUST_USE Error *store_list(Store *store, Arena *arena, const char *folder, Listing *listing);
+/* On network storage the answer may be as old as the first question, or the listing of its folder. */
 bool store_has_file(Store *store, const char *path);
 /* Held open for as long as the store lives, so that it survives deletion, unless descriptors are short. */
 MUST_USE Error *store_open(Store *store, const char *path, const Bytes **bytes);
@@ -26,6 +27,8 @@ MUST_USE Error *store_find(Store *store, const char *path, const Bytes **bytes);
 /* On network storage, opens files in parallel that those two are about to be asked for. With will_read it also fetches
  * the start of each. What is never asked for may stay open until store_drop_expected. */
 void store_expect(Store *store, const Strings *paths, bool will_read);
+/* Likewise for small files that may exist, and are about to be visited. */
+void store_preload(Store *store, const Strings *paths);
 void store_drop_expected(Store *store);
 /* For files too many to hold open; the only call that is thread-safe. A file that changed after the store was opened
  * is an error, and so is an absent one whose nearest folder changed. The file is verified after the visit. Decoded

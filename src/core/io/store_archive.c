@@ -33,7 +33,7 @@ static Error *archive_visit(Store *store, Reading *reading, const char *path, St
 }
 
 Store *store_for_archive(Arena *arena, const char *name) {
-    static const StoreOps ops = {archive_list, archive_has_file, archive_open, archive_visit, NULL, NULL};
+    static const StoreOps ops = {archive_list, archive_has_file, archive_open, archive_visit, NULL, NULL, NULL};
     Archive *archive = NEW(arena, Archive);
     archive->store = (Store){.ops = &ops, .arena = arena, .prefix = arena_format(arena, "%s:", name)};
     /* Its members may lie anywhere. */

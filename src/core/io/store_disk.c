@@ -6,7 +6,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -97,33 +96,10 @@ static Error *list_folder(Store *store, Arena *arena, const char *folder, Listin
         if (!item.is_link || !item.is_folder || !leads_back(arena, full_name, name))
             VEC_PUSH(arena, listing, item);
     }
-    return errno ? error_system("%s: cannot list", full_name) : NULL;
-}
-
-/* A client remembers absent names until it next asks about their folder. */
-static void refresh_folder_of(Disk *disk, int top, const char *path) {
-    const char *name = path_base(path);
-    if (name == path || map_get_bytes(&disk->refreshed, path, (size_t)(name - path) - 1))
-        return;
-    const char *folder = path_folder(disk->store.arena, path);
-    map_put(disk->store.arena, &disk->refreshed, folder, folder);
-    disk_stat(top, folder, 0, &(struct stat){0});
-}
-
-/* It has no way to fail, so it must not need a descriptor. */
-static bool has_file(Store *store, const char *path) {
-    Disk *disk = (Disk *)store;
-    int top = disk->top.held;
-    char full_name[2 * PATH_MAX];
-    if (top < 0) {
-        snprintf(full_name, sizeof full_name, "%s%s", store->prefix, path);
-        top = AT_FDCWD;
-        path = full_name;
-    }
-    if (disk->storage == STORAGE_REMOTE)
-        refresh_folder_of(disk, top, path);
-    struct stat status;
-    return fstatat(top, path, &status, 0) == 0 && !S_ISDIR(status.st_mode);
+    if (errno)
+        return error_system("%s: cannot list", full_name);
+    disk_note_listing(disk, folder, listing);
+    return NULL;
 }
 
 Error *disk_open_file(Disk *disk, int top, const char *path, const char *name, File *file, int *descriptor,
@@ -239,7 +215,7 @@ static void drop_expected(Store *store) {
     for (Opening *opening = STEAL(disk->last_expected); opening; opening = opening->earlier)
         if (!opening->is_taken)
             release_opening(opening);
-    disk->expected = (Map){0};
+    disk->expected = disk->known_files = disk->known_folders = (Map){0};
 }
 
 static void release_disk(void *disk) {
@@ -247,7 +223,8 @@ static void release_disk(void *disk) {
 }
 
 Error *store_on_disk(Arena *arena, const char *folder, StoreRules rules, Store **store) {
-    static const StoreOps ops = {list_folder, has_file, open_file, disk_visit, expect, drop_expected};
+    static const StoreOps ops = {list_folder, disk_has_file, open_file,    disk_visit,
+                                 expect,      disk_preload,  drop_expected};
     Disk *disk = NEW(arena, Disk);
     const char *prefix = arena_format(arena, "%s%s", folder, string_ends(folder, "/") ? "" : "/");
     *disk = (Disk){.store = {.ops = &ops, .arena = arena, .prefix = prefix, .facts = {.is_public = true}},

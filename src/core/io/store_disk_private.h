@@ -10,8 +10,8 @@ typedef struct {
     StorageKind storage;
     int64_t opened_ns;
     StoreRules rules;
-    Map refreshed; /* folders whose absent names are known afresh */
-    Map expected;  /* path to Opening */
+    Map known_files, known_folders;
+    Map expected; /* path to Opening */
     struct Opening *last_expected;
 } Disk;
 
@@ -20,3 +20,8 @@ typedef struct {
 MUST_USE Error *disk_open_file(Disk *disk, int top, const char *path, const char *name, File *file, int *descriptor,
                                struct stat *status);
 MUST_USE Error *disk_visit(Store *store, Reading *reading, const char *path, StoreVisitor visitor, void *context);
+
+bool disk_has_file(Store *store, const char *path);
+void disk_note_listing(Disk *disk, const char *folder, const Listing *listing);
+void disk_preload(Store *store, const Strings *paths);
+bool disk_find_preloaded(const Disk *disk, const char *path, const char *name, MemoryBytes *content);

@@ -12,6 +12,7 @@ typedef struct {
     Error *(*visit)(Store *store, Reading *reading, const char *path, StoreVisitor visitor, void *context);
     /* Optional: */
     void (*expect)(Store *store, const Strings *paths, bool will_read);
+    void (*preload)(Store *store, const Strings *paths);
     void (*drop_expected)(Store *store);
 } StoreOps;
 

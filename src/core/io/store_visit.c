@@ -150,6 +150,9 @@ Error *disk_visit(Store *store, Reading *reading, const char *path, StoreVisitor
     char name[2 * PATH_MAX];
     snprintf(name, sizeof name, "%s%s", store->prefix, path);
     Visit visit = {(Disk *)store, path, name, reading, visitor, context};
+    MemoryBytes preloaded;
+    if (disk_find_preloaded(visit.disk, path, name, &preloaded))
+        return visitor(context, reading, &preloaded.bytes);
     const Fetched *fetched = fetch_find_file(reading_fetch(reading), store, path);
     if (!fetched)
         return visit_on_disk(&visit);

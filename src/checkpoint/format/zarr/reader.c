@@ -164,8 +164,21 @@ static Error *read_node(Walk *walk, const char *path, ZarrNode **node) {
 
 static Error *read_subfolder(Walk *walk, const char *path, unsigned depth);
 
+static void preload_children(const Walk *walk, const char *path, const Listing *listing) {
+    static const char *const names[] = {"zarr.json", ".zarray", ".zgroup", ".zattrs"};
+    AUTO(arena) Arena *scratch = arena_new();
+    const char *folder = path_join(scratch, walk->folder, path);
+    Strings paths = {0};
+    FOR_EACH (item, *listing)
+        for (size_t i = 0; item->is_folder && i < COUNT_OF(names); i++)
+            VEC_PUSH(scratch, &paths, path_join(scratch, path_join(scratch, folder, item->name), names[i]));
+    store_preload(walk->scan->store, &paths);
+}
+
 /* Claims the metadata files, and the folders that hold a node. */
 static Error *read_children(Walk *walk, const char *path, Listing *listing, unsigned depth) {
+    if (store_facts(walk->scan->store).is_remote)
+        preload_children(walk, path, listing);
     FOR_EACH (item, *listing) {
         size_t known = walk->zarr->nodes.count;
         if (item->claimed)
