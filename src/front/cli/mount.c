@@ -1,5 +1,6 @@
 #include "core/base/disk.h"
 #include "front/cli/cli.h"
+#include "front/fuse/janitor.h"
 #include "front/fuse/mount_table.h"
 
 #include <errno.h>
@@ -48,6 +49,8 @@ Error *cli_open_for_mount(Invocation *invocation, const char *point, Session **s
     Error *error = check_mount_point(invocation, point);
     if (error)
         return mount_refusal(error, point);
+    if (invocation->daemon.auto_unmount)
+        TRY(janitor_start(point, &invocation->daemon.janitor));
     invocation->request.mount_point = point;
     invocation->request.shared = invocation->daemon.shared;
     TRY(session_open(&invocation->request, session));

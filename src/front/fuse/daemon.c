@@ -1,5 +1,6 @@
 #include "front/fuse/daemon.h"
 #include "front/fuse/filesystem.h"
+#include "front/fuse/janitor.h"
 #include "front/fuse/mount_table.h"
 #include "front/fuse/status.h"
 
@@ -127,6 +128,8 @@ static Error *prepare(void *context) {
     Mount mount;
     TRY(mount_find(arena, daemon->point, &mount));
     daemon->device = mount.device;
+    if (daemon->settings->auto_unmount)
+        janitor_tell(daemon->settings->janitor, mount.device);
     return session_start(daemon->session);
 }
 
@@ -166,8 +169,10 @@ static Error *serve(Daemon *daemon, void (*on_ready)(void *), void *context) {
     return error;
 }
 
-/* Lets go of the caller's terminal and pipes, then tells it to return. */
+/* Lets go of the caller's terminal and pipes, then tells it to return. Not before the mount stands: autofs lets only
+ * the automounter's own process group touch a mount point, and makes any other wait for that very mount. */
 static void report_ready(void *context) {
+    setsid();
     int null = open("/dev/null", O_RDWR);
     for (int stream = STDIN_FILENO; null >= 0 && stream <= STDERR_FILENO; stream++)
         dup2(null, stream);
@@ -181,7 +186,6 @@ static void report_ready(void *context) {
 
 /* The report is one byte, 0 or the cause of an error, and then that error's message. */
 static _Noreturn void run_in_background(Daemon *daemon, pid_t parent, int report) {
-    setsid();
     if (daemon->settings->temporary && (prctl(PR_SET_PDEATHSIG, SIGHUP) || getppid() != parent))
         _exit(STATUS_CANNOT_MOUNT);
     Error *error = chdir("/") ? error_system("cannot enter /") : serve(daemon, report_ready, &report);

@@ -7,7 +7,8 @@
 typedef struct {
     Strings fuse_options;
     size_t worker_limit;
-    bool foreground;
+    bool foreground, auto_unmount;
+    int janitor;    /* with auto_unmount, the line from janitor_start */
     bool shared;    /* with other users */
     bool temporary; /* the mount and its mount point go when the process that started the daemon does */
 } DaemonSettings;

@@ -4,8 +4,8 @@
 #include <string.h>
 
 #define SHARING "allow_other allow_root"
-#define FOR_LIBFUSE                                                                                              \
-    SHARING " auto_unmount debug exec noexec noatime fsname=* context=* fscontext=* defcontext=* rootcontext=* " \
+#define FOR_LIBFUSE                                                                                 \
+    SHARING " debug exec noexec noatime fsname=* context=* fscontext=* defcontext=* rootcontext=* " \
             "max_background=* congestion_threshold=* max_readahead=*"
 /* What mount(8), fstab and habit pass along, but that is forced or means nothing here. libfuse rejects most. */
 #define DISCARDED                                                                                                    \
@@ -27,6 +27,10 @@ Error *daemon_take_option(Arena *arena, DaemonSettings *settings, const char *op
         return set_worker_limit(settings, option + strlen("max_threads="));
     if (string_equal(option, "remount"))
         return error_usage("a view never changes, so it cannot be remounted: unmount it, then mount again");
+    if (string_equal(option, "auto_unmount")) {
+        settings->auto_unmount = true;
+        return NULL;
+    }
     if (!string_matches(option, FOR_LIBFUSE)) {
         *taken = string_matches(option, DISCARDED);
         return NULL;
