@@ -13,10 +13,12 @@ point=$(mktemp -u "${TMPDIR:-/tmp}/avgfs-$SLURM_JOB_ID.XXXXXX")
 on_each_node=(srun --overlap --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1)
 
 # Slurm kills what a step leaves behind, so the daemons stay in the foreground of a step of their own.
-# The shell outlasts the SIGTERM of a cancelled job, to remove the folder.
+# The shell outlasts the SIGTERM of a cancelled job, to clear a daemon that was killed and remove the folder.
 # shellcheck disable=SC2016
 "${on_each_node[@]}" --kill-on-bad-exit --cpu-bind=none --job-name=avgfs \
-    sh -c 'trap : TERM; mkdir -m 700 "$3" || exit; "$1" mount -f -o auto_unmount "$2" "$3"; s=$?; rmdir "$3"; exit $s' \
+    sh -c 'trap : TERM; mkdir -m 700 "$3" || exit
+        "$1" mount -f -o auto_unmount "$2" "$3"; s=$?
+        "$1" unmount --lazy "$3" 2>/dev/null; rmdir "$3"; exit $s' \
     sh "$avgfs" "$recipe" "$point" </dev/null &
 daemons=$!
 

@@ -127,12 +127,13 @@ def test_a_cancelled_job_leaves_no_mount(cluster, tmp_path):
     assert "CANCELLED" in cluster.submit("", "mount.sbatch", "run", *cancel, cwd=tmp_path, fails=True)
 
 
-def test_a_sweep_is_spread_over_an_array(cluster, tmp_path):
+@pytest.mark.parametrize("array", ["1-3", "2,5,6"])
+def test_a_sweep_is_spread_over_an_array(cluster, tmp_path, array):
     write_run(tmp_path / "run", [{"w": torch.tensor([value])} for value in (1.0, 12.0, 5.5, 2.0)])
     write_recipe(tmp_path, tmp_path / "run")
     scripts.write_scorer(tmp_path)
     arguments = ("sweep.sbatch", "recipe.json", "--min", "--results", "r.tsv", "--", "./score.sh", "{}")
-    cluster.submit("--array=1-3", *arguments, cwd=tmp_path)
+    cluster.submit(f"--array={array}", *arguments, cwd=tmp_path)
     assert [len(path.read_text().splitlines()) - 1 for path in sorted(tmp_path.glob("r.tsv.part-*"))] == [3, 2, 2]
     output = cluster.submit("", *arguments, cwd=tmp_path)
     # The weights of wsm:sqrt are .5, .2071, .1589 and .1340, which gives 4.1273.
