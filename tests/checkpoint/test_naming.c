@@ -86,6 +86,15 @@ START_TEST(names_have_their_steps) {
         {"footstep5", NO_STEP, 5},
         {"step=5-loss=0.25.ckpt", 5, NO_STEP},
         {"step=5-v1.ckpt", 5, NO_STEP},
+        {"step_2k.pt", 2000, NO_STEP},
+        {"checkpoint-1.5M", 1500000, NO_STEP},
+        {"step_10_000.pt", 10000, 0},
+        {"checkpoint_10_000.pt", NO_STEP, 0},
+        {"10epoch.pth", 10, NO_STEP},
+        {"bert_3epochs", NO_STEP, NO_STEP},
+        {"ep0-ba1000-rank0.pt", 1000, 0},
+        {"epoch_12-5f3ba12c.pth", 12, NO_STEP},
+        {"policy_preprocessor_step_3_normalizer.safetensors", NO_STEP, NO_STEP},
         {"step-1234567890123456789", NO_STEP, NO_STEP},
     };
     FOR_ROWS(row, rows) {
@@ -108,6 +117,13 @@ START_TEST(names_have_their_metrics) {
         {"val_loss_0.5.pt", "val_loss", 0.5},
         {"score=-1.5.pt", "score", -1.5},
         {"step=5-val_loss=0.25.ckpt", "loss", NAN},
+        {"val_loss_0.1-loss_0.5.pt", "loss", 0.5},
+        {"top5_loss=0.1-loss=0.5.pt", "loss", 0.5},
+        {"val-loss=0.1-loss=0.5.pt", "loss", 0.5},
+        {"step100_loss=0.5.pt", "loss", 0.5},
+        {"model_loss0.5.pt", "loss", 0.5},
+        {"train_loss_0.1_val_loss_0.5.pt", "loss", NAN},
+        {"psnr=inf.ckpt", "psnr", NAN},
         {"loss=nan.ckpt", "loss", NAN},
     };
     FOR_ROWS(row, rows) {

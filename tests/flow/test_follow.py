@@ -65,7 +65,7 @@ def test_unfinished_saves_never_appear(tmp_path, mount):
     (short / "model.safetensors").write_bytes(whole[:-4])
     for folder, step in [(short, 300), (renamed_later, 400), (write_run(tmp_path, STATES[4:5], [500])[0], 500)]:
         write_json(folder / "trainer_state.json", {"global_step": step})
-    await_window(view, [100, 500])
+    assert wait_until(lambda: "checkpoint-300" in view.errors()) and view.steps(latest(view)) == [100]
     write_json(stateless / "trainer_state.json", {"global_step": 200})
     (short / "model.safetensors").write_bytes(whole)
     renamed_later.rename(tmp_path / "checkpoint-400")

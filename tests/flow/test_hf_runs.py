@@ -162,11 +162,13 @@ def test_sources_that_match_nothing_are_an_error(tmp_path, refused):
     refused(tmp_path, says=tmp_path)
 
 
-def test_a_shell_order_that_stands_for_want_of_a_step_warns(tmp_path, mount):
+def test_a_shell_order_is_mended_where_the_sources_cannot_all_be_sorted(tmp_path, mount, refused):
     states = random_states(3)
     base, paths = write_folder(tmp_path / "base", states[0]), write_run(tmp_path / "run", states[1:], [5, 10])
-    assert "not by step" in mount("-q", base, *paths[::-1]).stderr
-    assert mount("-q", base, *paths).stderr == ""
+    view = mount("-q", "--weights=ramp", base, *paths[::-1])
+    assert (view.steps(), view.stderr) == ([None, 5, 10], "")
+    assert_same(load(view), average_states(states, [1, 2, 3]))
+    refused("--weights=1,2,4", base, *paths[::-1], status=2, says=f"{base} {paths[0]} {paths[1]}")
 
 
 def test_misordered_weights_are_shown_in_recipe_order_too(tmp_path, refused):

@@ -39,7 +39,7 @@ def test_an_unnumbered_copy_of_the_newest_counts_once(tmp_path, mount):
     for name in ("checkpoint.pth.tar", "last.pth.tar"):
         shutil.copy(tmp_path / "checkpoint_10.pth.tar", tmp_path / name)
     assert mount(tmp_path).steps() == [1, 2, 10]
-    assert "have the same step" in mount(*sorted(tmp_path.iterdir())).stderr
+    assert mount(*sorted(tmp_path.iterdir())).steps() == [1, 2, 10]
 
 
 def test_an_optimiser_is_known_under_any_key(tmp_path, mount):

@@ -57,14 +57,16 @@ static void check_descriptions(const View *view) {
 
 void fuzz_serve(const Input *input, const Catalog *catalog, const Options *options) {
     SourceSet set = {.arena = input->arena};
+    Selection selection = {.set = &set};
     for (size_t i = 0; i < 2; i++) {
         Source *source = NEW(input->arena, Source);
         *source = (Source){.references = 1, .arena = input->arena, .catalog = catalog};
-        VEC_PUSH(input->arena, &set.candidates, (Candidate){source, "input", NULL, (int64_t)i, i});
+        VEC_PUSH(input->arena, &selection.chosen,
+                 (Candidate){.source = source, .label = "input", .step = (int64_t)i, .typed_at = i});
     }
     ViewSetting setting = {.engine = input->engine, .assets = catalog_new(input->arena, "assets")};
     AUTO(view) View *view = NULL;
-    AUTO(error) Error *error = view_make(&setting, 0, &set, options, NULL, &view);
+    AUTO(error) Error *error = view_make(&setting, 0, &selection, options, NULL, &view);
     if (error) {
         require(!strchr(error_message(error), '\033'));
         return;

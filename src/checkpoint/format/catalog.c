@@ -3,7 +3,7 @@
 
 Catalog *catalog_new(Arena *arena, const char *path) {
     Catalog *catalog = NEW(arena, Catalog);
-    *catalog = (Catalog){.arena = arena, .path = arena_string(arena, path), .step = NO_STEP};
+    *catalog = (Catalog){.arena = arena, .path = arena_string(arena, path), .step = NO_STEP, .progress = NO_STEP};
     return catalog;
 }
 

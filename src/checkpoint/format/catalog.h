@@ -76,6 +76,7 @@ typedef struct Catalog {
     const char *load_path;        /* inside the view, if not the top or the one file */
     const char *iteration_folder; /* if set, Megatron looks for the view's files in this folder */
     int64_t step;                 /* from the checkpoint's own state, or NO_STEP */
+    int64_t progress;             /* its count of updates where that says more than step; or NO_STEP */
     bool hides_train_state;       /* by default */
     size_t entry_count;
     StoreFacts facts;

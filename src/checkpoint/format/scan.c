@@ -65,10 +65,11 @@ Scan scan_for_trial(const Scan *scan, Arena *scratch) {
     return trial;
 }
 
-Error *scan_open_side_file(Scan *scan, const char *path, const Bytes **bytes) {
+/* Training state is large and mostly hidden, so it is held only once a view shows it. */
+static Error *open_side_file(Scan *scan, const char *path, bool is_train_state, const Bytes **bytes) {
     if (scan->catalog->side_files.count >= MAX_SIDE_FILES)
         return error_new("%s: more than the limit of 200,000 side files", scan->catalog->path);
-    Error *error = store_open(scan->store, path, bytes);
+    Error *error = (is_train_state ? store_find : store_open)(scan->store, path, bytes);
     int number = error ? error_number(error) : 0;
     if (!error ||
         (error_is_from_system(error) && number != ENOENT && number != EACCES && number != ENXIO && number != ELOOP))
@@ -77,6 +78,10 @@ Error *scan_open_side_file(Scan *scan, const char *path, const Bytes **bytes) {
     *bytes = NULL;
     catalog_hide(scan->catalog, path, "cannot be read");
     return NULL;
+}
+
+Error *scan_open_side_file(Scan *scan, const char *path, const Bytes **bytes) {
+    return open_side_file(scan, path, false, bytes);
 }
 
 static Error *check_depth(const Scan *scan, const char *folder) {
@@ -91,7 +96,7 @@ static Error *check_depth(const Scan *scan, const char *folder) {
 Error *scan_side_files(Scan *scan, const char *path, bool is_folder, bool is_train_state, const Model *owner) {
     if (!is_folder) {
         SideFile file = {.path = arena_string(scan->arena, path), .is_train_state = is_train_state, .owner = owner};
-        TRY(scan_open_side_file(scan, path, &file.bytes));
+        TRY(open_side_file(scan, path, is_train_state, &file.bytes));
         if (file.bytes)
             VEC_PUSH(scan->arena, &scan->catalog->side_files, file);
         return NULL;

@@ -47,6 +47,19 @@ static const struct {
     {NAME_TOKENIZER, "tokenizer* vocab.* merges.txt added_tokens.json special_tokens_map.json"},
     {NAME_TOKENIZER, "spiece.model sentencepiece*.model spm.model *.spm *.tiktoken"},
     {NAME_VOCABULARY, "tokenizer.json vocab.json vocab.txt added_tokens.json merges.txt *.model *.spm *.tiktoken"},
+    /* Lightning, timm, icefall, kohya's scripts, DeepSpeed */
+    {NAME_RESUME, "hpc_ckpt_* recovery[-_]* bad-model* batch-*-*-*-*-*.pt *-state *_universal"},
+    /* timm, Orbax */
+    {NAME_UNFINISHED, "tmp.* *_tmp.* *.orbax-checkpoint-tmp*"},
+    /* FunASR, flax */
+    {NAME_PLAIN_CHECKPOINT, "*.pt.*[0-9] *.pt.best *.pth.*[0-9] checkpoint[-_][0-9] checkpoint[-_]*[0-9][0-9]"},
+    /* SpeechBrain */
+    {NAME_ONE_MODEL_MARK, "CKPT.yaml"},
+    /* LeRobot */
+    {NAME_TRAIN_STATE, "training_state"},
+    {NAME_NO_STEP, "*processor_step_*"},
+    /* torchtune */
+    {NAME_TRAIN_STATE, "recipe_state recipe_state.pt"},
     /* Other runtimes */
     {NAME_FOREIGN_WEIGHTS, "*.onnx *.onnx_data *.onnx.data *.ort *.gguf *.ggml ggml*.bin *.engine *.pte *.ot"},
     {NAME_FOREIGN_WEIGHTS, "*.h5 *.h5.index.json *.tflite *.keras *.pb *.ckpt.data-* *.msgpack *.msgpack.index.json"},
@@ -60,6 +73,9 @@ static const struct {
     {NAME_TOOL_FOLDER, ".git .cache .avgfs"},
     {NAME_UNFINISHED, "tmp[-_]* *.tmp *.tmp.* *.part *.partial"},
     {NAME_AVERAGE, "*-averaged *_averaged averaged *.recipe.json"},
+    {NAME_BARE_AVERAGE, "avg avg[-_][0-9]* avg[0-9]* avgmodel average swa soup *[-_.]swa *[-_.]soup model[-_.]avg"},
+    {NAME_ROLLING, "checkpoint ckpt model weights resume* interrupt*"},
+    {NAME_START, "init init[-_.]* initial* pretrained*"},
     {NAME_WHOLE_STORE, "*.zarr last latest best final *averaged"},
 };
 
@@ -140,6 +156,10 @@ const Extension *name_extension(const char *name) {
 const char *name_checkpoint_extension(const char *name) {
     const Extension *extension = name_extension(name);
     return extension ? name + strlen(name) - strlen(extension->text) : NULL;
+}
+
+bool name_may_be_checkpoint(const char *name) {
+    return name_extension(name) || (name_is(name, NAME_PLAIN_CHECKPOINT) && !name_is(name, NAME_FOREIGN_WEIGHTS));
 }
 
 char *name_without_extension(Arena *arena, const char *name) {

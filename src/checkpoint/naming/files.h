@@ -39,11 +39,17 @@ typedef enum {
     /* Inside a run. */
     NAME_TRACKER, /* a file that names the newest whole save */
     NAME_UNFINISHED,
+    NAME_RESUME,           /* another form of a checkpoint, or one that was saved out of turn */
+    NAME_NO_STEP,          /* though it seems to have one */
+    NAME_PLAIN_CHECKPOINT, /* a checkpoint file with no extension */
     NAME_TRAINER_CHECKPOINT,
     NAME_WHOLE_STORE, /* a checkpoint, rather than one array of it */
     /* Asked of a name without its checkpoint extension. */
     NAME_EMA_SIBLING,
     NAME_AVERAGE,
+    NAME_BARE_AVERAGE, /* one, even where the others form no series */
+    NAME_ROLLING,      /* beside numbered checkpoints: the file that each save replaces */
+    NAME_START,        /* beside numbered checkpoints: the weights that the run began with */
 } NameKind;
 
 bool name_is(const char *name, NameKind kind);
@@ -66,6 +72,8 @@ typedef struct {
 const Extension *name_extension(const char *name);
 /* The same, as a place in the name. */
 const char *name_checkpoint_extension(const char *name);
+/* Whether a file of this name in a run folder may be a checkpoint, as "model.pt.ep3" may. */
+bool name_may_be_checkpoint(const char *name);
 char *name_without_extension(Arena *arena, const char *name);
 /* The usual extension of a format; "" if it has none. */
 const char *extension_of_format(const char *format);

@@ -185,6 +185,9 @@ PARSER(parse_weights) {
 
 // clang-format off
 static const Row rows[OPTION_COUNT] = {
+    [OPTION_SKIP] = {{"skip", "GLOB", "leave out the sources whose name or path matches",
+        OPTION_SELECTS | OPTION_REPEATS},
+        parse_text, 0, "a pattern"},
     [OPTION_MIN_STEP] = {{"min-step", "N", "only sources from step N on", OPTION_SELECTS},
         parse_count, AT(min_step), COUNT},
     [OPTION_MAX_STEP] = {{"max-step", "N", "only sources up to step N", OPTION_SELECTS},

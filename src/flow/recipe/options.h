@@ -5,6 +5,7 @@
 #include "core/kernel/dtype.h"
 
 typedef enum {
+    OPTION_SKIP,
     OPTION_MIN_STEP,
     OPTION_MAX_STEP,
     OPTION_EVERY,

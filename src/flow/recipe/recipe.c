@@ -104,17 +104,18 @@ static Error *settle_divisor(Recipe *recipe) {
     return NULL;
 }
 
-Error *recipe_make(Arena *arena, Reading *reading, const SourceSet *set, const Options *options, const Command *command,
+Error *recipe_make(Arena *arena, const Selection *selection, const Options *options, const Command *command,
                    Recipe *recipe) {
     *recipe = (Recipe){.options = *options, .command = command};
-    Candidates chosen;
-    TRY(recipe_select(arena, reading, set, options, &chosen, &recipe->warnings));
+    Candidates chosen = selection->chosen;
+    FOR_EACH (warning, selection->warnings)
+        VEC_PUSH(arena, &recipe->warnings, arena_string(arena, *warning));
     const Weighting *weighting = &options->weighting;
     if (weighting->kind == WEIGHTS_LIST && weighting->list.count != chosen.count)
         return error_usage("there are %zu weights for %zu selected sources; give one for each", weighting->list.count,
                            chosen.count);
     if (weighting->kind == WEIGHTS_LIST && command)
-        TRY(check_typed_order(arena, set, &chosen, &weighting->list, command));
+        TRY(check_typed_order(arena, selection->set, &chosen, &weighting->list, command));
     uint64_t template = options_has(options, OPTION_TEMPLATE) ? (uint64_t)options->template : chosen.count - 1;
     if (template >= chosen.count)
         return error_usage("there is no template %" PRIu64 ": %zu sources are selected, counted from 0", template,

@@ -3,8 +3,7 @@
 
 #include "core/io/json.h"
 #include "flow/recipe/options.h"
-#include "flow/source/command.h"
-#include "flow/source/source.h"
+#include "flow/recipe/selection.h"
 
 typedef struct {
     Candidate candidate;
@@ -23,11 +22,8 @@ typedef struct {
 } Recipe;
 
 /* The arena holds the chosen sources open. command is NULL where nothing was typed. */
-MUST_USE Error *recipe_make(Arena *arena, Reading *reading, const SourceSet *set, const Options *options,
-                            const Command *command, Recipe *recipe);
-/* Bounds, every, and then last, steps, pick or best. */
-MUST_USE Error *recipe_select(Arena *arena, Reading *reading, const SourceSet *set, const Options *options,
-                              Candidates *chosen, Strings *warnings);
+MUST_USE Error *recipe_make(Arena *arena, const Selection *selection, const Options *options, const Command *command,
+                            Recipe *recipe);
 
 bool recipe_file_recognise(const char *path);
 MUST_USE Error *recipe_file_parse(Arena *arena, Span text, const char *folder, Search *search, Options *options);

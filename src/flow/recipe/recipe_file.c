@@ -128,6 +128,7 @@ static Error *parse_source(Parser *parser, const cJSON *item) {
     if (!path || !*path)
         return error_new("it needs a \"path\"");
     wanted.path = resolve(parser, path);
+    wanted.as_written = arena_string(parser->arena, path);
     VEC_PUSH(parser->arena, &parser->search->wanted, wanted);
     return NULL;
 }

@@ -51,25 +51,41 @@ static View *find_id(Session *session, uint64_t id, double lifetime) {
     return view;
 }
 
+uint64_t session_identity_of(Session *session, const char *name) {
+    uint64_t identity = 0;
+    pthread_mutex_lock(&session->lock);
+    for (size_t i = 0; i < session->view_count && !identity; i++)
+        identity = string_equal(session->views[i].name, name) ? session->views[i].identity : 0;
+    pthread_mutex_unlock(&session->lock);
+    return identity;
+}
+
+Error *session_select(Session *session, Arena *arena, const SourceSet *set, const char *name, Options *options,
+                      Selection *selection) {
+    Options overrides = {0};
+    TRY(options_from_path(arena, name, &overrides));
+    TRY(options_merge(arena, &session->options, &overrides, options));
+    return selection_make(arena, set, options, NULL, selection);
+}
+
 typedef struct {
     Session *session;
     const char *name;
-    Arena *scratch;
+    const Selection *selection;
+    const Options *options;
     View *view;
 } Making;
 
-static Error *make_from_name(void *context) {
+static Error *make(void *context) {
     Making *making = context;
     Session *session = making->session;
-    Options overrides = {0}, options;
-    making->scratch = arena_new();
-    TRY(options_from_path(making->scratch, making->name, &overrides));
-    TRY(options_merge(making->scratch, &session->options, &overrides, &options));
-    return view_make(&session->setting, session->last_id + 1, session->set, &options, NULL, &making->view);
+    return view_make(&session->setting, session->last_id + 1, making->selection, making->options, NULL, &making->view);
 }
 
 /* Entered with the making lock, so no other thread adds a view meanwhile. */
-static Error *make_and_add(Session *session, const char *name, double lifetime, View **view) {
+static Error *make_and_add(Making making, double lifetime, View **view) {
+    Session *session = making.session;
+    const char *name = making.name;
     bool is_full;
     *view = find_name(session, name, lifetime, &is_full);
     if (*view)
@@ -80,36 +96,58 @@ static Error *make_and_add(Session *session, const char *name, double lifetime, 
                              idle_seconds(session));
     if ((session->last_id + 2) >> (64 - NODE_BITS))
         return error_because(CAUSE_NO_RESOURCES, "this mount has used up its view numbers; mount again");
-    Making making = {session, name, NULL, NULL};
-    Error *error = arena_guard(make_from_name, &making);
-    arena_free(making.scratch);
-    if (error)
-        return error;
+    TRY(arena_guard(make, &making));
     session->last_id++;
     pthread_mutex_lock(&session->lock);
     NamedView *named = &session->views[session->view_count++];
-    *named = (NamedView){.view = making.view};
+    *named = (NamedView){.view = making.view, .identity = selection_identity(making.selection)};
     snprintf(named->name, sizeof named->name, "%s", name);
     *view = use(named, lifetime);
     pthread_mutex_unlock(&session->lock);
     return NULL;
 }
 
-Error *session_find_or_make(Session *session, const char *name, double lifetime, View **view) {
-    if (strlen(name) > NAME_MAX)
-        return error_new("a view's name is over the limit of %d bytes", NAME_MAX);
-    bool is_full;
-    *view = find_name(session, name, lifetime, &is_full);
-    if (*view)
-        return NULL;
+Error *session_add_view(Session *session, const char *name, const Selection *selection, const Options *options,
+                        double lifetime, View **view) {
     pthread_mutex_lock(&session->making);
-    Error *error = make_and_add(session, name, lifetime, view);
+    Error *error = make_and_add((Making){session, name, selection, options, NULL}, lifetime, view);
     pthread_mutex_unlock(&session->making);
-    return error ? error_context(error, "%s", name) : NULL;
+    return error;
+}
+
+typedef struct {
+    Session *session;
+    const char *name;
+    SourceSet *set;
+    Arena *scratch;
+    View **view;
+} Lookup;
+
+/* Sources are opened before the making lock is taken, so that one that hangs holds up only the views that use it. */
+static Error *select_and_add(void *context) {
+    Lookup *lookup = context;
+    Session *session = lookup->session;
+    Options options;
+    Selection selection;
+    lookup->scratch = arena_new();
+    TRY(session_select(session, lookup->scratch, lookup->set, lookup->name, &options, &selection));
+    return session_add_view(session, lookup->name, &selection, &options, idle_seconds(session), lookup->view);
 }
 
 Error *session_view_named(Session *session, const char *name, View **view) {
-    return session_find_or_make(session, name, idle_seconds(session), view);
+    if (strlen(name) > NAME_MAX)
+        return error_new("a view's name is over the limit of %d bytes", NAME_MAX);
+    bool is_full;
+    *view = find_name(session, name, idle_seconds(session), &is_full);
+    if (*view)
+        return NULL;
+    pthread_mutex_lock(&session->lock);
+    AUTO(source_set) SourceSet *set = source_set_retain(session->set);
+    pthread_mutex_unlock(&session->lock);
+    Lookup lookup = {session, name, set, NULL, view};
+    Error *error = arena_guard(select_and_add, &lookup);
+    arena_free(lookup.scratch);
+    return error ? error_context(error, "%s", name) : NULL;
 }
 
 View *session_view_by_id(Session *session, uint64_t id) {

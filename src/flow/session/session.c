@@ -12,7 +12,7 @@ static Error *read_arguments(Session *session) {
         (Command){request->command_head, request->command_tail, request->sources, false, request->command_verb};
     FOR_EACH (source, request->sources) {
         if (!recipe_file_recognise(*source)) {
-            VEC_PUSH(session->arena, &session->search.wanted, (Wanted){*source, NO_STEP, NULL});
+            VEC_PUSH(session->arena, &session->search.wanted, (Wanted){.path = *source, .step = NO_STEP});
             continue;
         }
         if (request->sources.count > 1)
@@ -36,18 +36,16 @@ static Error *make_engine(Session *session) {
 
 static Error *open_root(Session *session) {
     TRY(sources_find(&session->search, NULL, &session->set));
-    if (!session->search.follow)
-        return view_make(&session->setting, 0, session->set, &session->options, &session->command, &session->root);
-    /* So that what was finished before the mount is there when the mount answers. */
-    if (session->set->has_unsettled) {
-        SourceSet *settled;
-        sleep(1);
-        TRY(sources_find(&session->search, session->set, &settled));
-        source_set_free(session->set);
-        session->set = settled;
+    if (session->search.follow) {
+        TRY(view_make_watch(&session->setting, session->set, &session->root));
+        session_update_latest(session);
+    } else {
+        AUTO(arena) Arena *scratch = arena_new();
+        Selection selection;
+        TRY(selection_make(scratch, session->set, &session->options, &session->command, &selection));
+        TRY(view_make(&session->setting, 0, &selection, &session->options, &session->command, &session->root));
     }
-    TRY(view_make_watch(&session->setting, session->set, &session->root));
-    session_update_latest(session);
+    source_set_let_go(session->set);
     return NULL;
 }
 
@@ -72,6 +70,9 @@ Error *session_open(const SessionRequest *request, Session **opened) {
     search->follow = session->options.follow && request->mount_point;
     search->rules = (StoreRules){request->shared, request->mount_point, request->visit_times};
     search->cache = engine_cache(session->setting.engine);
+    search->skip = session->options.given[OPTION_SKIP];
+    search->is_counted = session->options.weighting.list.count == search->wanted.count;
+    search->command = &session->command;
     search->working_folder = path_absolute(arena, ".");
     TRY(assets_open(arena, &session->options, search->rules, search->cache, &session->setting.assets));
     FOR_EACH (path, session->options.given[OPTION_ASSETS])
@@ -125,7 +126,9 @@ void session_close(Session *session) {
         view_release(session->views[i].view);
     view_release(session->latest);
     view_release(session->root);
-    source_set_free(session->set);
+    window_release(&session->shown);
+    window_release(&session->waiting);
+    source_set_release(session->set);
     engine_free(session->setting.engine);
     pthread_cond_destroy(&session->stop);
     pthread_mutex_destroy(&session->lock);
@@ -153,9 +156,11 @@ Strings session_source_paths(Session *session, Arena *arena) {
     Strings paths = {0};
     FOR_EACH (path, session->other_paths)
         VEC_PUSH(arena, &paths, arena_string(arena, *path));
-    FOR_EACH (candidate, session->set->candidates)
-        VEC_PUSH(arena, &paths, arena_string(arena, candidate->source->catalog->path));
-    /* A run that is still empty is a source too. */
+    /* A mount point is empty, so it covers no checkpoint, though it may cover a run that has none yet. */
+    FOR_EACH (candidate, session->set->candidates) {
+        if (!session->request->mount_point)
+            VEC_PUSH(arena, &paths, arena_string(arena, save_path(candidate->save)));
+    }
     FOR_EACH (wanted, session->search.wanted) {
         if (session->search.follow)
             VEC_PUSH(arena, &paths, path_absolute(arena, wanted->path));

@@ -8,8 +8,16 @@
 typedef struct {
     char name[NAME_MAX + 1];
     View *view;
+    uint64_t identity; /* of its selection */
     double expires;
 } NamedView;
+
+/* Under follow: a selection, with what keeps it alive. */
+typedef struct {
+    Arena *arena;
+    SourceSet *set;
+    Selection selection;
+} Window;
 
 struct Session {
     Arena *arena;
@@ -21,12 +29,12 @@ struct Session {
     ViewSetting setting;
     View *root;
 
-    /* Held while a view is made, which may take long; taken before lock. */
+    /* Held while a view is made from sources that are open already; taken before lock. */
     pthread_mutex_t making;
-    SourceSet *set;
     uint64_t last_id;
 
     pthread_mutex_t lock;
+    SourceSet *set;   /* only the keeper replaces it */
     NamedView *views; /* in order of id */
     size_t view_count;
     View *latest; /* retained, so that it cannot expire */
@@ -35,15 +43,24 @@ struct Session {
     pthread_t keeper;
 
     /* The keeper's own: what the last look came to, so that a failure is neither retried nor logged each second. */
-    uint64_t last_window, last_failure;
+    uint64_t settled_sources, last_failure;
     size_t most_sources;
+    Window shown;   /* in latest */
+    Window waiting; /* for a save to end: holding it spares opening the others at each look */
 };
 
-/* Returns it retained, to last for at least lifetime seconds once it is released. */
-MUST_USE Error *session_find_or_make(Session *session, const char *name, double lifetime, View **view);
+/* The options and sources of a view's name, in arena. */
+MUST_USE Error *session_select(Session *session, Arena *arena, const SourceSet *set, const char *name, Options *options,
+                               Selection *selection);
+/* Returns it retained, to last for at least lifetime seconds once it is released. One of that name is not replaced. */
+MUST_USE Error *session_add_view(Session *session, const char *name, const Selection *selection, const Options *options,
+                                 double lifetime, View **view);
+/* The selection_identity of the view of that name; 0 if there is none. */
+uint64_t session_identity_of(Session *session, const char *name);
 void session_extend(Session *session, const View *view, double lifetime);
 void session_expire_views(Session *session);
 
 /* Looks at the run folders again, and updates the file "latest". */
 void session_follow(Session *session);
 void session_update_latest(Session *session);
+void window_release(Window *window);

@@ -11,6 +11,8 @@ typedef struct {
     const char *verb;
 } Command;
 
+/* The command with further options, which are quoted for a shell. NULL if there is none, or it is too long to print. */
+const char *command_line(Arena *arena, const Command *command, const char *options);
 /* Adds a last line: the command again, with further options, which are quoted for a shell. Where command is NULL, as
  * for a view by path, or too long to print, that line names the options alone. */
 MAKES_ERROR Error *command_hint(Error *error, const Command *command, const char *options);

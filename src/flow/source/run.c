@@ -1,23 +1,26 @@
 #include "checkpoint/format/format.h"
 #include "checkpoint/naming/files.h"
+#include "checkpoint/naming/series.h"
 #include "checkpoint/naming/steps.h"
 #include "core/base/disk.h"
 #include "core/base/map.h"
+#include "flow/source/hub.h"
 #include "flow/source/run_private.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <stdio.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
+
+/* So many of a series of folders are looked into before the rest are taken to be like them. */
+enum { LOOKED_INTO = 3 };
 
 typedef struct {
     Arena *arena;
     Store *store;
     const char *path;
     Listing listing;
+    Map verdicts; /* by series */
 } Folder;
 
 static bool holds_model(Arena *arena, const Listing *listing) {
@@ -26,7 +29,7 @@ static bool holds_model(Arena *arena, const Listing *listing) {
 }
 
 static bool is_weight_file(const StoreItem *item) {
-    return !item->is_folder && name_checkpoint_extension(item->name) && !name_is(item->name, NAME_TRAIN_STATE);
+    return !item->is_folder && name_may_be_checkpoint(item->name) && !name_is(item->name, NAME_TRAIN_STATE);
 }
 
 static bool is_checkpoint_folder(const Folder *folder, const char *name) {
@@ -39,7 +42,56 @@ static bool is_checkpoint_folder(const Folder *folder, const char *name) {
         if (is_weight_file(item) && name_step(item->name) == NO_STEP)
             return true;
     }
-    return holds_model(folder->arena, &inner) || format_of_folder(folder->store, name, &inner);
+    if (holds_model(folder->arena, &inner) || format_of_folder(folder->store, name, &inner))
+        return true;
+    /* Under a bare step, LeRobot and Orbax keep the model one level down. */
+    int64_t step;
+    FOR_EACH (item, inner) {
+        if (item->is_folder && string_to_count(name, &step) && name_step(item->name) == NO_STEP &&
+            !name_is(item->name, NAME_TRAIN_STATE) &&
+            is_checkpoint_folder(folder, path_join(folder->arena, name, item->name)))
+            return true;
+    }
+    return false;
+}
+
+typedef struct {
+    size_t looked_into;
+    bool are_checkpoints;
+} Verdict;
+
+/* One whole checkpoint vouches for its series, so that a long run costs no more, and a damaged one keeps its place. */
+static bool is_in_checkpoint_series(Folder *folder, const char *name) {
+    const char *series = name_masked(folder->arena, name, MASK_SERIES);
+    Verdict *verdict = map_get(&folder->verdicts, series);
+    if (!verdict)
+        map_put(folder->arena, &folder->verdicts, series, verdict = NEW(folder->arena, Verdict));
+    if (!verdict->are_checkpoints && verdict->looked_into++ < LOOKED_INTO)
+        verdict->are_checkpoints = is_checkpoint_folder(folder, name);
+    return verdict->are_checkpoints;
+}
+
+/* A Trainer checkpoint under ZeRO 3 may have its weights nowhere but in DeepSpeed's folder. */
+static bool holds_one_zero_tag(const Listing *listing) {
+    size_t tags = 0, others = 0;
+    FOR_EACH (item, *listing) {
+        tags += name_is(item->name, NAME_ZERO_STATE);
+        others += !name_is(item->name, NAME_ZERO_STATE) && name_step(item->name) != NO_STEP;
+    }
+    return tags == 1 && !others && (listing_find(listing, TRAINER_STATE_FILE) || listing_find(listing, "config.json"));
+}
+
+/* As "consolidated.00.pth" and "consolidated.01.pth". */
+static bool holds_ranks_of_one_save(const Folder *folder) {
+    bool has_first = false, has_other = false;
+    FOR_EACH (item, folder->listing) {
+        NamePlace place = name_place(item->name);
+        if (is_weight_file(item) && (place.rank == NO_STEP || place.step != NO_STEP))
+            return false;
+        has_first |= is_weight_file(item) && place.rank == 0;
+        has_other |= is_weight_file(item) && place.rank > 0;
+    }
+    return has_first && has_other;
 }
 
 /* The DeepSpeed state inside a Trainer checkpoint has a step too, but does not make a run of it. */
@@ -52,12 +104,12 @@ static bool is_numbered(const Folder *folder, const StoreItem *item, bool has_mo
     return item->is_folder || is_weight_file(item);
 }
 
-static bool may_be_member(const Folder *folder, const StoreItem *item, bool has_model) {
+static bool may_be_member(Folder *folder, const StoreItem *item, bool has_model) {
     if (item->name[0] == '.')
         return false;
     if (is_numbered(folder, item, has_model))
         return true;
-    return !has_model && (item->is_folder ? is_checkpoint_folder(folder, item->name) : is_weight_file(item));
+    return !has_model && (item->is_folder ? is_in_checkpoint_series(folder, item->name) : is_weight_file(item));
 }
 
 /* The first word of a small file in the folder, or "". */
@@ -84,28 +136,46 @@ static bool looks_like_run(const Folder *folder, bool has_model, size_t numbered
     size_t files = 0, with_numbers = 0;
     FOR_EACH (item, folder->listing) {
         files += is_weight_file(item);
-        with_numbers += (item->is_folder || is_weight_file(item)) && name_trailing_number(item->name) != NO_STEP;
+        with_numbers += (item->is_folder || is_weight_file(item)) &&
+                        (name_trailing_number(item->name) != NO_STEP || name_place(item->name).step != NO_STEP);
     }
     if (listing_find_kind(&folder->listing, NAME_TRACKER))
         return true;
-    if (listing_find_kind(&folder->listing, NAME_ONE_MODEL_MARK) || (files == 1 && !with_numbers))
+    if (listing_find_kind(&folder->listing, NAME_ONE_MODEL_MARK) || holds_ranks_of_one_save(folder) ||
+        (files == 1 && !with_numbers))
         return false;
     return with_numbers > 1 || (stands_alone && !listing_find(&folder->listing, "config.json"));
+}
+
+static void list_members(Arena *arena, Folder *folder, bool has_model, const char *tracker, RunFolder *run) {
+    const Listing *listing = &folder->listing;
+    /* A tracker may name a folder with no step, such as Megatron's "release", which is then the whole run. */
+    bool is_one = *tracker && run->last_step == INT64_MAX && listing_find(listing, tracker);
+    bool *is_member = NEW_ARRAY(folder->arena, bool, listing->count);
+    for (size_t i = listing->count; i-- > 0;) {
+        const StoreItem *item = &listing->items[i];
+        is_member[i] = is_one ? string_equal(item->name, tracker) : may_be_member(folder, item, has_model);
+    }
+    for (size_t i = 0; i < listing->count; i++) {
+        if (is_member[i])
+            VEC_PUSH(arena, &run->members, listing->items[i]);
+    }
 }
 
 Error *run_inspect(Arena *arena, const char *path, StoreRules rules, bool stands_alone, RunFolder *run) {
     AUTO(arena) Arena *scratch = arena_new();
     Folder folder = {.arena = scratch, .path = path};
-    *run = (RunFolder){.last_step = INT64_MAX};
+    *run = (RunFolder){.inside = "", .last_step = INT64_MAX};
     TRY(store_on_disk(scratch, path, rules, &folder.store));
-    TRY(format_list_folder(folder.store, scratch, "", &folder.listing));
-    if (format_of_folder(folder.store, "", &folder.listing))
+    TRY(format_list_folder(folder.store, arena, "", &folder.listing));
+    if (format_of_folder(folder.store, "", &folder.listing) || holds_one_zero_tag(&folder.listing))
         return NULL;
     /* A model in a Hugging Face cache is a folder of revisions, of which the main one is meant. */
-    const char *revision = listing_find(&folder.listing, "snapshots") ? read_word(&folder, "refs/main") : "";
-    if (*revision && !revision[strspn(revision, "0123456789abcdef")]) {
+    const char *snapshot = listing_find(&folder.listing, "snapshots") ? hub_snapshot(arena, path, "main") : NULL;
+    if (snapshot) {
         run->is_run = true;
-        VEC_PUSH(arena, &run->members, path_join(arena, "snapshots", revision));
+        run->inside = path_folder(arena, snapshot);
+        VEC_PUSH(arena, &run->members, (StoreItem){.name = path_base(snapshot), .is_folder = true});
         return NULL;
     }
     bool has_model = holds_model(scratch, &folder.listing);
@@ -117,8 +187,7 @@ Error *run_inspect(Arena *arena, const char *path, StoreRules rules, bool stands
     const StoreItem *inner = listing_find(&folder.listing, CHECKPOINTS_FOLDER);
     if (!has_model && !numbered && inner && inner->is_folder && !string_equal(path_base(path), inner->name)) {
         TRY(run_inspect(arena, path_join(scratch, path, inner->name), rules, true, run));
-        FOR_EACH (member, run->members)
-            *member = path_join(arena, CHECKPOINTS_FOLDER, *member);
+        run->inside = run->is_run ? path_join(arena, CHECKPOINTS_FOLDER, run->inside) : "";
         if (run->is_run)
             return NULL;
     }
@@ -126,112 +195,19 @@ Error *run_inspect(Arena *arena, const char *path, StoreRules rules, bool stands
     const char *tracker = read_tracker(&folder);
     if (name_trailing_number(tracker) != NO_STEP)
         run->last_step = name_trailing_number(tracker);
-    FOR_EACH (item, folder.listing) {
-        /* A tracker may name a folder with no step, such as Megatron's "release", which is then the whole run. */
-        bool is_member = *tracker && run->last_step == INT64_MAX && listing_find(&folder.listing, tracker)
-                             ? string_equal(item->name, tracker)
-                             : may_be_member(&folder, item, has_model);
-        if (run->is_run && is_member)
-            VEC_PUSH(arena, &run->members, arena_string(arena, item->name));
-    }
+    run->listing = folder.listing;
+    if (run->is_run)
+        list_members(arena, &folder, has_model, tracker, run);
     return NULL;
 }
 
-static bool exists(const char *path) {
-    return access(path, F_OK) == 0;
-}
-
-typedef struct {
-    const char *pattern, *numbers;
-} Member;
-
-/* "netG_epoch_10.pth" is the pattern "netG_epoch_[0-9]*.pth" with the number 10. */
-static Member split_name(Arena *arena, const char *name) {
-    Text pattern = {.arena = arena}, numbers = {.arena = arena};
-    for (size_t length; *name; name += length) {
-        length = strspn(name, "0123456789");
-        if (length) {
-            text_add(&pattern, "[0-9]*");
-            text_format(&numbers, "%.*s ", (int)length, name);
-        } else {
-            length = strcspn(name, "0123456789");
-            text_append(&pattern, name, length);
-        }
-    }
-    return (Member){text_string(&pattern), text_string(&numbers)};
-}
-
-Error *run_check_one_series(const char *label, const Strings *members) {
-    AUTO(arena) Arena *arena = arena_new();
-    Map pattern_of_numbers = {0}, pairs = {0};
-    FOR_EACH (name, *members) {
-        Member member = split_name(arena, *name);
-        const char *stem = name_without_extension(arena, *name);
-        if (!*member.numbers || name_is_alias(*name) || name_is(*name, NAME_UNFINISHED) ||
-            name_is(stem, NAME_EMA_SIBLING) || name_is(stem, NAME_AVERAGE))
-            continue;
-        const char *other = map_put(arena, &pattern_of_numbers, member.numbers, member.pattern);
-        /* One number in common may be a soup; a second is a pattern. */
-        if (other && map_put(arena, &pairs, arena_format(arena, "%s/%s", other, member.pattern), other))
-            return error_new("%s: holds two series of checkpoints with the same numbers, which are not one run\n"
-                             "Name the one to average:\n  '%s/%s'\n  '%s/%s'",
-                             label, label, other, label, member.pattern);
-    }
-    return NULL;
-}
-
-bool run_has_trainer_state(Arena *arena, const char *path) {
-    return exists(path_join(arena, path, TRAINER_STATE_FILE));
-}
-
-const char *run_reason_to_skip(Arena *arena, const char *path) {
-    const char *name = path_base(path), *stem = name_without_extension(arena, path);
-    if (name_is(name, NAME_UNFINISHED) || exists(arena_format(arena, "%s-unfinished", stem)))
-        return "an unfinished save";
-    if (name_is(path_base(stem), NAME_EMA_SIBLING))
-        return "the EMA sibling of a checkpoint";
-    if (name_is(path_base(stem), NAME_AVERAGE) || exists(arena_format(arena, "%s.recipe.json", path)) ||
-        exists(path_join(arena, path, ".avgfs/recipe.json")))
-        return "an earlier average";
-    /* The Trainer writes its arguments with the weights, and its state last. */
-    if (name_is(name, NAME_TRAINER_CHECKPOINT) && exists(path_join(arena, path, TRAINER_ARGUMENTS_FILE)) &&
-        !run_has_trainer_state(arena, path))
-        return "unfinished: it has no trainer_state.json";
-    return NULL;
-}
-
-static bool has_inside(const char *folder, const char *name) {
-    char path[PATH_MAX];
-    return snprintf(path, sizeof path, "%s/%s", folder, name) < (int)sizeof path && exists(path);
-}
-
-static void sign(const char *path, unsigned depth, Signature *signature) {
-    struct stat status;
-    if (stat(path, &status) != 0)
-        return;
-    uint64_t facts[] = {hash_bytes(path, strlen(path)), status.st_ino, (uint64_t)status.st_size,
-                        (uint64_t)status.st_mtim.tv_sec, (uint64_t)status.st_mtim.tv_nsec};
-    signature->hash += hash_bytes(facts, sizeof facts);
-    if (status.st_mtim.tv_sec > signature->newest_seconds)
-        signature->newest_seconds = status.st_mtim.tv_sec;
-    if (!S_ISDIR(status.st_mode) || !depth)
-        return;
-    /* A folder of chunks may hold millions; its own time tells when one is added. */
-    char inner[PATH_MAX];
-    bool holds_chunks = has_inside(path, ".zarray") || (string_ends(path, "/c") && has_inside(path, "../zarr.json"));
-    DIR *stream = holds_chunks ? NULL : opendir(path);
-    if (!stream)
-        return;
-    for (const struct dirent *item; (item = readdir(stream));) {
-        if (!string_matches(item->d_name, ". .. .git .cache") &&
-            snprintf(inner, sizeof inner, "%s/%s", path, item->d_name) < (int)sizeof inner)
-            sign(inner, depth - 1, signature);
-    }
-    closedir(stream);
-}
-
-Signature run_signature(const char *path) {
-    Signature signature = {0};
-    sign(path, 2, &signature);
-    return signature;
+bool run_looks_like_checkpoint(const char *path, StoreRules rules) {
+    AUTO(arena) Arena *scratch = arena_new();
+    Folder folder = {.arena = scratch, .path = path};
+    AUTO(error) Error *error = store_on_disk(scratch, path, rules, &folder.store);
+    const char *name = path_base(path);
+    /* Tokenised data is a .bin too. */
+    if (error)
+        return is_weight_file(&(StoreItem){.name = name}) && (!string_ends(name, ".bin") || strstr(name, "model"));
+    return is_checkpoint_folder(&folder, "") || store_has_file(folder.store, "config.json");
 }

@@ -1,10 +1,7 @@
 #include "flow/source/source.h"
 #include "checkpoint/format/format.h"
-#include "checkpoint/naming/files.h"
-#include "core/io/json.h"
 
 #include <inttypes.h>
-#include <math.h>
 
 typedef struct {
     Source *source;
@@ -62,29 +59,4 @@ const char *source_fingerprint(Arena *arena, const Source *source) {
     }
     int64_t time = source->catalog->facts.newest_ns;
     return arena_format(arena, "%" PRIu64 "@%" PRId64 ".%09" PRId64, size, time / 1000000000, time % 1000000000);
-}
-
-static double metric_in_history(const cJSON *state, const char *name, const char *eval_name) {
-    const cJSON *step = json_get(state, "global_step"), *record;
-    double value = NAN;
-    cJSON_ArrayForEach (record, json_get(state, "log_history")) {
-        const cJSON *found = json_get(record, name) ? json_get(record, name) : json_get(record, eval_name);
-        if (cJSON_IsNumber(found) && cJSON_Compare(json_get(record, "step"), step, true))
-            value = found->valuedouble;
-    }
-    return value;
-}
-
-Error *source_metric(const Source *source, Reading *reading, const char *name, double *value) {
-    *value = name_metric(path_base(source->catalog->path), name);
-    const SideFile *file = catalog_side_file(source->catalog, TRAINER_STATE_FILE);
-    if (!isnan(*value) || !file)
-        return NULL;
-    AUTO(arena) Arena *scratch = arena_new();
-    const cJSON *state;
-    TRY(json_read(scratch, file->bytes, reading, &state, NULL));
-    *value = metric_in_history(state, name, name);
-    if (isnan(*value))
-        *value = metric_in_history(state, name, arena_format(scratch, "eval_%s", name));
-    return NULL;
 }

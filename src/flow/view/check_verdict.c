@@ -127,7 +127,7 @@ static void advise(Arena *arena, Check *check) {
         if (source->verdict == VERDICT_SOUND)
             sound++;
         else
-            command_add_skip(&skips, source->label);
+            skip_add_option(&skips, source->label);
     }
     check->advice = sound ? skips.data : NULL;
     if (sound == check->sources.count && !check->findings.count)

@@ -13,7 +13,7 @@ typedef struct {
 } ViewSetting;
 
 /* options are copied. One view is made at a time. */
-MUST_USE Error *view_make(const ViewSetting *setting, uint64_t id, const SourceSet *set, const Options *options,
+MUST_USE Error *view_make(const ViewSetting *setting, uint64_t id, const Selection *selection, const Options *options,
                           const Command *command, View **view);
 /* The top of a mount that follows a run: no checkpoint, only the file "latest". */
 MUST_USE Error *view_make_watch(const ViewSetting *setting, const SourceSet *set, View **view);

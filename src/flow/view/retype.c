@@ -88,21 +88,13 @@ static Error *hint_spelled_out(Arena *arena, Error *error, const Recipe *recipe,
 static bool can_skip(const Recipe *recipe) {
     const Options *options = &recipe->options;
     for (OptionId id = 0; id < OPTION_COUNT; id++) {
-        bool is_harmless = id == OPTION_MIN_STEP || id == OPTION_MAX_STEP ||
+        bool is_harmless = id == OPTION_SKIP || id == OPTION_MIN_STEP || id == OPTION_MAX_STEP ||
                            (id == OPTION_WEIGHTS && options->weighting.kind != WEIGHTS_LIST);
         if (options_has(options, id) && !is_harmless &&
             (option_info(id)->flags & OPTION_SELECTS || id == OPTION_TEMPLATE))
             return false;
     }
-    return false;
-}
-
-void command_add_skip(Text *text, const char *label) {
-    Text pattern = {.arena = text->arena};
-    for (; *label; label++)
-        text_format(&pattern, strchr("*?[\\", *label) ? "\\%c" : "%c", *label);
-    text_add(text, text->length ? " --skip" : "--skip");
-    add_word(text, text_string(&pattern));
+    return repeatable(recipe);
 }
 
 Error *hint_command_with(Arena *arena, Error *error, const Recipe *recipe, const char *options) {
@@ -116,7 +108,7 @@ Error *hint_command_without(Arena *arena, Error *error, const Recipe *recipe, co
     Text skips = {.arena = arena};
     for (size_t i = 0; i < recipe->ingredients.count; i++)
         if (left_out[i])
-            command_add_skip(&skips, recipe->ingredients.items[i].candidate.label);
+            skip_add_option(&skips, recipe->ingredients.items[i].candidate.label);
     if (can_skip(recipe))
         return command_hint(error, recipe->command, text_string(&skips));
     return hint_spelled_out(arena, error, recipe, left_out, "", text_string(&skips));

@@ -113,10 +113,12 @@ Error *view_add_side_files(View *view, Reading *reading, Tree *tree, bool with_t
             continue;
         const char *reason =
             with_template_files ? reason_to_hide(view, file, has_new_tokenizer) : "not part of a single file";
-        if (reason)
+        if (reason) {
             VEC_PUSH(view->arena, &view->hidden, (HiddenFile){file->path, reason});
-        else
-            TRY(add_file(view, reading, tree, file->path, file->bytes));
+            continue;
+        }
+        bytes_hold(file->bytes);
+        TRY(add_file(view, reading, tree, file->path, file->bytes));
     }
     FOR_EACH (file, template->hidden)
         VEC_PUSH(view->arena, &view->hidden, *file);

@@ -39,7 +39,8 @@ typedef struct {
     View *view;
     Reading *reading;
     const SourceSet *set;
-    const Options *options; /* NULL for a watch */
+    const Selection *selection; /* NULL for a watch, as is the next */
+    const Options *options;
     const Command *command;
 } Making;
 
@@ -47,7 +48,7 @@ static Error *add_checkpoint(const Making *making) {
     View *view = making->view;
     Options options;
     TRY(options_merge(view->arena, making->options, &(Options){0}, &options));
-    TRY(recipe_make(view->arena, making->reading, making->set, &options, making->command, &view->recipe));
+    TRY(recipe_make(view->arena, making->selection, &options, making->command, &view->recipe));
     TRY(plan_make(view->arena, making->reading, &view->recipe, view->setting.assets, view->setting.single_file,
                   &view->plan));
     view_watch_mixes(view);
@@ -73,6 +74,8 @@ static Error *fill_view(void *context) {
     view->files.tree = tree_new(view->arena);
     /* Only the session's own view is ever described. */
     if (view->id == 0) {
+        if (making->selection)
+            copy_lines(view->arena, &view->notes, &making->selection->notes);
         copy_lines(view->arena, &view->notes, &making->set->notes);
         copy_lines(view->arena, &view->warnings, &making->set->warnings);
     }
@@ -105,9 +108,10 @@ static Error *make(const ViewSetting *setting, uint64_t id, Making making, View 
     return NULL;
 }
 
-Error *view_make(const ViewSetting *setting, uint64_t id, const SourceSet *set, const Options *options,
+Error *view_make(const ViewSetting *setting, uint64_t id, const Selection *selection, const Options *options,
                  const Command *command, View **view) {
-    return make(setting, id, (Making){.set = set, .options = options, .command = command}, view);
+    return make(setting, id,
+                (Making){.set = selection->set, .selection = selection, .options = options, .command = command}, view);
 }
 
 Error *view_make_watch(const ViewSetting *setting, const SourceSet *set, View **view) {

@@ -38,7 +38,6 @@ MUST_USE Error *view_note_failure(View *view, Error *error);
  * not NULL. */
 MAKES_ERROR Error *hint_command_with(Arena *arena, Error *error, const Recipe *recipe, const char *options);
 MAKES_ERROR Error *hint_command_without(Arena *arena, Error *error, const Recipe *recipe, const char *const *left_out);
-void command_add_skip(Text *text, const char *label);
 /* The computed folder .avgfs/tensors. */
 const Computed *view_tensor_files(View *view);
 /* The text of NAME.txt, whose size does not depend on the values. Neither uses an arena. */

@@ -3,6 +3,7 @@
  * Offsets count from the start of the data, which the tensors must cover with no hole or overlap. */
 #include "checkpoint/format/safetensors/safetensors.h"
 #include "checkpoint/naming/keys.h"
+#include "checkpoint/naming/steps.h"
 #include "core/base/map.h"
 #include "core/io/json.h"
 
@@ -66,6 +67,9 @@ static Error *read_metadata(Header *header, const cJSON *metadata, Span text) {
         is_valid &= cJSON_IsString(item);
     if (!is_valid)
         return error_new("it must map names to strings");
+    const char *progress = json_get_string(metadata, PROGRESS_METADATA);
+    if (progress)
+        string_to_count(progress, &header->scan->catalog->progress);
     header->file->detail = arena_substring(header->scan->arena, text.start, text.length);
     return NULL;
 }

@@ -1,5 +1,7 @@
 #include "checkpoint/format/torch/torch_private.h"
 
+#include <string.h>
+
 Error *torch_load(Arena *arena, const Bytes *bytes, Reading *reading, const TorchFile **file) {
     TorchFile *opened = NEW(arena, TorchFile);
     *file = opened;
@@ -32,12 +34,28 @@ int64_t torch_find_step(const Pickle *root) {
     return NO_STEP;
 }
 
+static int64_t find_progress(Arena *arena, const Pickle *root) {
+    const ProgressKey *key;
+    for (size_t i = 0; (key = progress_key_at(i)); i++) {
+        const Pickle *node = !key->needs || pickle_get(root, key->needs) ? root : NULL;
+        char *path = arena_string(arena, key->path);
+        for (const char *part; node && (part = strsep(&path, "."));)
+            node = pickle_get(node, part);
+        int64_t progress;
+        if (pickle_to_int(node, &progress) && progress >= 0)
+            return progress;
+    }
+    return NO_STEP;
+}
+
 static Error *read_file(Scan *scan, Model *model, WeightFile *weights) {
     TorchFile *file = weights->detail = NEW(scan->arena, TorchFile);
     TRY(torch_open(scan->arena, scan->arena, weights->bytes, scan->reading, file));
     TRY_IN(torch_list_tensors(scan->catalog, model, weights, file), "%s", weights->bytes->name);
     if (scan->catalog->step == NO_STEP)
         scan->catalog->step = torch_find_step(file->root);
+    if (scan->catalog->progress == NO_STEP)
+        scan->catalog->progress = find_progress(scan->arena, file->root);
     return NULL;
 }
 
