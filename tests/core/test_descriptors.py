@@ -14,6 +14,7 @@ from checkpoints import load, random_states, write_files, write_run
 from compare import assert_same, read_tree
 from every_format import FORMATS, STATES, checked_tree
 from every_format import write_run as write_format
+from isolation import with_descriptors_in_use
 from oracle import average_states
 
 LIMIT = 64
@@ -50,8 +51,7 @@ def test_more_sources_than_descriptors(tmp_path, slow_storage):
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_is_read_with_nothing_held(tmp_path, name):
     run = write_format(tmp_path / "run", name, "small")
-    occupy = 'for n in {3..31}; do eval "exec $n</dev/null"; done; exec "$@"'
-    driver.run("export", run, tmp_path / "out", wrapper=[*CAPPED["wrapper"], "bash", "-c", occupy, "bash"])
+    driver.run("export", run, tmp_path / "out", wrapper=with_descriptors_in_use(LIMIT // 2, LIMIT))
     checked_tree(tmp_path / "out", name, STATES["small"])
 
 

@@ -136,6 +136,23 @@ def test_the_daemon_survives_the_truncation_of_a_file_that_it_has_mapped(runs, t
     assert str(victim) not in maps.read_text()
 
 
+@pytest.mark.parametrize("name", ["safetensors", "zarr2", "zarr3"])
+@pytest.mark.parametrize("fault", [truncate, overwrite])
+def test_a_source_on_network_storage_is_damaged_during_a_fetch(runs, tmp_path, slow_storage, mount, name, fault):
+    run = shutil.copytree(runs(name, "large"), tmp_path / "run")
+    victim, reference = weight_file(run, 2), read_tree(mount(run))
+    os.utime(victim, (1e9, 1e9))
+    far = slow_storage(run, cache_seconds=3600)
+    view, inner = mount(*TINY_CACHE, far.path), str(victim.relative_to(run))
+    far.operations()
+    with ThreadPoolExecutor() as pool:
+        with far.hanging(inner):
+            reader = pool.submit(reread, view, reference)
+            assert driver.wait_until(lambda: inner in [operation.path for operation in far.operations()])
+            fault(victim, weight_file(run, 1).read_bytes())
+        assert reader.result() == {errno.EIO} and inner in view.errors()
+
+
 @each_format
 def test_a_daemon_without_descriptors(runs, mount, name):
     view = mount(*TINY_CACHE, runs(name, "small"))
@@ -220,10 +237,17 @@ def choose(request):
     return lambda total: range(0, total, max(1, total // request.param))
 
 
-@each_format
+@pytest.fixture(params=[*FORMATS, "safetensors-far", "zarr3-far"])
+def small_run(request, runs, slow_storage):
+    """A format's name and its run. On network storage other threads allocate too."""
+    name, _, is_far = request.param.partition("-")
+    return name, slow_storage(runs(name, "small")).path if is_far else runs(name, "small")
+
+
 @pytest.mark.unsanitized
-def test_an_allocation_fails_in_an_export(runs, tmp_path, allocations, choose, name):
-    export = Exporter(runs(name, "small"), tmp_path, name, "small", env=allocations.environment)
+def test_an_allocation_fails_in_an_export(small_run, tmp_path, allocations, choose):
+    name, run = small_run
+    export = Exporter(run, tmp_path, name, "small", env=allocations.environment)
     statuses = set()
     for first in choose(allocations.made()):
         for count in (1, FOREVER):
@@ -234,10 +258,10 @@ def test_an_allocation_fails_in_an_export(runs, tmp_path, allocations, choose, n
     assert 1 in statuses
 
 
-@each_format
 @pytest.mark.unsanitized
-def test_an_allocation_fails_in_a_view_or_a_read(runs, mount, allocations, choose, name):
-    view = mount(*TINY_CACHE, runs(name, "small"), env=allocations.environment)
+def test_an_allocation_fails_in_a_view_or_a_read(small_run, mount, allocations, choose):
+    name, run = small_run
+    view = mount(*TINY_CACHE, run, env=allocations.environment)
     reference = checked_tree(view, name, STATES["small"])
     allocations.fail()
     assert not reread(view / "@last:3", reference)

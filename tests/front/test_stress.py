@@ -1,4 +1,5 @@
 """Many processes read, map and walk many views through a tiny cache, while views expire and kernel pages are dropped.
+Some sources lie on network storage, and some daemons have too few descriptors to hold their files.
 
 STRESS_SEED and STRESS_SECONDS vary the test. `make tsan` runs it under ThreadSanitizer.
 """
@@ -17,11 +18,13 @@ import pytest
 import driver
 from compare import list_tree
 from every_format import FORMATS, STATES, checked_tree, drop_pages, write_run
+from isolation import with_descriptors_in_use
 
 SEED = int(os.environ.get("STRESS_SEED", 1))
 SECONDS = float(os.environ.get("STRESS_SECONDS", 4))
 WORKERS, LEAST_OPERATIONS = 6, 100
 HARSH = ("--cache", "512K", "--threads", 3, "--view-idle", 1)
+HALF_FULL = with_descriptors_in_use(120, limit=256)
 WEIGHTS = STATES["large"]
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning", "ignore:Object at config.json")
@@ -101,14 +104,19 @@ def references(calm, name):
     return found
 
 
-def test_many_views_of_every_format(tmp_path, mount):
+def test_many_views_of_every_format(tmp_path, slow_storage, mount):
     views, mounts = [], []
     for name in FORMATS:
         run = write_run(tmp_path / name, name, "large")
         with mount("--cpu", "portable", "--threads", 1, run) as calm:
             found = references(calm, name)
-        mounts.append(mount(*HARSH, run))
-        views += [(mounts[-1], path, reference) for path, reference in found.items()]
+        tops = [mount(*HARSH, run)]
+        if name in ("safetensors", "zarr2", "zarr3"):
+            tops.append(mount(*HARSH, slow_storage(run).path))
+        if name == "safetensors":
+            tops += [mount(*HARSH, place, wrapper=HALF_FULL) for place in (run, slow_storage(run).path)]
+        mounts += tops
+        views += [(top, path, reference) for top in tops for path, reference in found.items()]
 
     def choose(rng):
         top, path, reference = rng.choice(views)

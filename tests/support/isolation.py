@@ -16,6 +16,12 @@ NOBODY = 65534
 AS_NOBODY = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
 
 
+def with_descriptors_in_use(count, limit):
+    """A wrapper for a command that is to start with that many descriptors open."""
+    script = f'for n in {{3..{count - 1}}}; do eval "exec $n</dev/null"; done; exec "$@"'
+    return ["prlimit", f"--nofile={limit}", "bash", "-c", script, "bash"]
+
+
 class Namespace:
     """`folder` is open to every user, and holds a copy of avgfs that comes first in PATH."""
 
