@@ -16,15 +16,16 @@ typedef enum { FATE_AVERAGED, FATE_COPIED, FATE_DROPPED } Fate;
 typedef enum { ROLE_WEIGHT, ROLE_TRAIN_STATE, ROLE_OTHER } Role;
 
 /* One tensor of the view. */
-typedef struct {
+typedef struct Output {
     const char *id;
     const char *name;   /* for a flat or converted file: counted from its root, without the model's qualifier */
     const Entry *entry; /* the template's; another source's if is_added */
     const Mix *mix;     /* NULL if dropped or opaque. Tied tensors have the same pointer */
     const char *root;   /* the prefix of entry->name that is its root; "" for the whole object; NULL unless a weight */
     const char *reason;
-    const char *file;             /* where it ended up; writers of folders may set it */
-    const uint16_t *term_sources; /* for each term of the mix, its place in the recipe */
+    const char *file;                /* where it ended up; writers of folders may set it */
+    const uint16_t *term_sources;    /* for each term of the mix, its place in the recipe */
+    const struct Output *first_rows; /* goes with mix->first_rows; it has only the id, mix and term_sources */
     Fate fate;
     Role role;
     bool is_kept;  /* a weight that the keep option takes from the template */

@@ -241,8 +241,8 @@ static bool is_inside_one_cell(const Mix *mix, const Grid *grid, const Region *r
     return extent_volume(cells.extent, cells.rank) == 1;
 }
 
-Error *mix_compute(const Mix *mix, const Kernel *kernel, Reading *reading, const Box *box, uint64_t offset,
-                   size_t length, void *out) {
+static Error *compute_own_terms(const Mix *mix, const Kernel *kernel, Reading *reading, const Box *box, uint64_t offset,
+                                size_t length, void *out) {
     Mixer mixer = {.mix = mix, .kernel = kernel, .reading = reading, .size = dtype_size(mix->dtype)};
     if (length == 0 || mixer.size == 0)
         return tensor_read(mix->terms[0], reading, box, offset, length, out);
@@ -265,6 +265,27 @@ Error *mix_compute(const Mix *mix, const Kernel *kernel, Reading *reading, const
 static void advise_terms(const Mix *mix, Reading *advisor, const Range *range) {
     for (size_t term = 0; term < mix->term_count; term++)
         gather_advise(mix->terms[term], advisor, range);
+}
+
+/* How many of a box's bytes lie in the first rows. */
+static uint64_t size_of_first_rows(const Mix *mix, const Box *box) {
+    uint64_t start = box && box->start ? box->start[0] : 0, height = box ? box->extent[0] : mix_shape(mix)[0];
+    uint64_t rows = mix_shape(mix->first_rows)[0];
+    return rows > start && height ? mix_size(mix, box) / height * min_u64(height, rows - start) : 0;
+}
+
+Error *mix_compute(const Mix *mix, const Kernel *kernel, Reading *reading, const Box *box, uint64_t offset,
+                   size_t length, void *out) {
+    for (; mix->first_rows && length; mix = mix->first_rows) {
+        uint64_t split = size_of_first_rows(mix, box);
+        size_t first = split > offset ? min_u64(split - offset, length) : 0;
+        if (first < length)
+            TRY(compute_own_terms(mix, kernel, reading, box, offset + first, length - first, (uint8_t *)out + first));
+        if (!first)
+            return NULL;
+        length = first;
+    }
+    return compute_own_terms(mix, kernel, reading, box, offset, length, out);
 }
 
 void mix_advise(const Mix *mix, Reading *advisor, const Box *box, uint64_t offset, uint64_t length) {

@@ -34,6 +34,9 @@ struct Mix {
     const Tensor *const *terms;
     const double *weights; /* MIX_AVERAGE only, as is the divisor */
     double divisor;
+    /* A shorter mix that gives the first rows in place of these terms, where only some sources have the rest; or NULL.
+     */
+    const Mix *first_rows;
     NonFiniteRule non_finite;
     const MixWitness *witness; /* may be NULL */
 };

@@ -29,7 +29,10 @@ static void list_subjects(Survey *survey, const Plan *plan) {
     Map seen = {0};
     FOR_EACH (each, plan->outputs) {
         const Output *output = *each;
-        if (output->fate == FATE_AVERAGED && dtype_is_averaged(output->mix->dtype) && mix_size(output->mix, NULL) &&
+        /* Sources are compared on the rows that they all have. */
+        while (output->first_rows)
+            output = output->first_rows;
+        if ((*each)->fate == FATE_AVERAGED && dtype_is_averaged(output->mix->dtype) && mix_size(output->mix, NULL) &&
             !map_put_bytes(scratch, &seen, &output->mix, sizeof(Mix *), output))
             VEC_PUSH(survey->arena, &survey->subjects,
                      (Subject){.id = output->id, .mix = output->mix, .term_sources = output->term_sources});

@@ -80,9 +80,11 @@ static Error *refuse_element(Arena *arena, const Incident *incident, const Outpu
 static Error *refuse_incident(void *context) {
     const Incident *incident = context;
     AUTO(arena) Arena *arena = arena_new();
-    FOR_EACH (output, incident->view->plan.outputs)
-        if ((*output)->mix && (*output)->mix->terms == incident->mix->terms)
-            return refuse_element(arena, incident, *output);
+    FOR_EACH (output, incident->view->plan.outputs) {
+        for (const Output *rows = *output; rows; rows = rows->first_rows)
+            if (rows->mix && rows->mix->terms == incident->mix->terms)
+                return refuse_element(arena, incident, rows);
+    }
     return non_finite_unexplained();
 }
 
@@ -100,12 +102,11 @@ void view_watch_mixes(View *view) {
     arena_defer(view->arena, free_first_refusal, view);
     FOR_EACH (output, view->plan.outputs) {
         /* The plan made them in this view's arena, and no other thread has seen them yet. */
-        Mix *mix = (Mix *)(*output)->mix;
-        if (!mix)
-            continue;
-        mix->witness = &witness->witness;
-        if (view->recipe.options.allow_non_finite)
-            mix->non_finite = NON_FINITE_ALLOW;
+        for (Mix *mix = (Mix *)(*output)->mix; mix; mix = (Mix *)mix->first_rows) {
+            mix->witness = &witness->witness;
+            if (view->recipe.options.allow_non_finite)
+                mix->non_finite = NON_FINITE_ALLOW;
+        }
     }
 }
 
