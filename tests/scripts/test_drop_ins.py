@@ -157,11 +157,53 @@ def test_nemo_ckpt_with_a_yaml_config(run, tmp_path, lightning_average, way):
     assert OmegaConf.to_container(config, resolve=True) == expected
 
 
-@pytest.mark.parametrize("line", ["depth: ???", "depth: ${oc.env:DEPTH}", "depth: *x", "tokenizer:\n    dir: pieces"])
+@pytest.mark.parametrize(
+    "line", ["depth: ???", "depth: ${oc.env:DEPTH}", "depth: ${model.depth}", "tokenizer:\n    dir: pieces"]
+)
 def test_nemo_ckpt_asks_for_a_template(run, tmp_path, lightning_average, line):
     write_yaml(tmp_path, YAML.replace("  width: 8\n", f"  width: 8\n  {line}\n"))
     assert "+nemo_template" in run(FROM_YAML, status=1).stderr
     assert sorted(os.listdir(tmp_path)) == ["conf", "run"]
+
+
+def test_nemo_ckpt_takes_every_setting_from_the_config(run, tmp_path, lightning_average):
+    text = "\ufeffarch: &a q\nsizes: [{n: 5}]\nshort: *a\nname: ${short}-${sizes[0].n}\nsave_ckpt_only: true\n"
+    text += "checkpoint_dir: run\ncheckpoint_paths:\n- a.ckpt\n- step=2.ckpt\n"
+    write_yaml(tmp_path, text.replace("\n", "\r\n"))
+    line = "avgfs-nemo-ckpt --config-path=conf --config-name=asr"
+    run(line, "name=null", "--export", status=2)
+    run(line, "--export")
+    assert_same(dict(torch.load(tmp_path / "q-5-averaged.ckpt")), lightning_average)
+
+
+def test_nemo_ckpt_names_the_line_of_a_yaml_error(run, tmp_path, lightning_average):
+    write_yaml(tmp_path, "name: a\nmodel: *absent\n")
+    assert "line 2" in run(FROM_YAML, status=1).stderr
+
+
+@pytest.mark.parametrize("name", ["m-{}.pth.tar", "m.ckpt-{}"])
+def test_glob_knows_checkpoints_by_content(run, tmp_path, name):
+    for step, state in enumerate(STATES):
+        torch.save(state, tmp_path / name.format(step), _use_new_zipfile_serialization=step > 1)
+    (tmp_path / "m.log").write_text("loss 0.1")
+    np.savez(tmp_path / "m.npz", np.ones(2))
+    run("avgfs-glob --input m --min 1", "--export")
+    assert_same(dict(torch.load(tmp_path / "avgmodel.pt")), average_states(STATES[1:]))
+    (tmp_path / name.format(4)).touch()
+    assert name.format(4) in run("avgfs-glob --input m", "--export", status=1).stderr
+
+
+@pytest.mark.parametrize("is_zip", [True, False], ids=["zip", "legacy"])
+def test_glob_drops_keys_that_start_with_model_ema_but_not_that_key(run, tmp_path, is_zip):
+    for number in range(2):
+        nested = {"net": STATES[number], "model_ema": STATES[number + 2]}
+        flat = STATES[number] | {"model_ema.w": torch.ones(1)}
+        for name, content in {"nested": nested, "flat": flat}.items():
+            torch.save(content, tmp_path / f"{name}{number}.pt", _use_new_zipfile_serialization=is_zip)
+    run("avgfs-glob --input nested", "--export")
+    assert_same(torch.load(tmp_path / "avgmodel.pt")["model_ema"], average_states(STATES[2:]))
+    run("avgfs-glob --input flat", "--export")
+    assert_same(dict(torch.load(tmp_path / "avgmodel.pt")), average_states(STATES[:2]))
 
 
 @both_ways
@@ -174,7 +216,8 @@ def test_glob(run, tmp_path, way):
     torch.save(STATES[3], tmp_path / "a/b/final.pt")
     (tmp_path / "a/m-100.yaml").touch()
 
-    assert "absent* matches no" in run("avgfs-glob --input a/m absent", *way).stderr
+    assert "absent*" in run("avgfs-glob --input a/m absent", *way, status=1).stderr
+    run("avgfs-glob --input a/m", *way)
     expected = average_states(STATES[:3]) | extra | {"note": "first"}
     assert_same(dict(torch.load(tmp_path / "avgmodel.pt")), expected)
     for _ in range(2):
@@ -256,3 +299,14 @@ def test_bloom(run, tmp_path, latest_model, way):
     assert model.config.bos_token_id == 7
     assert_same(dict(model.transformer.state_dict()), bloom_state(latest_model))
     run(line, "--pretraining_tp", 2, *way, status=1)
+
+
+@pytest.mark.parametrize("name", ["params.json", "bloom.cfg", "tokenizer-sized"])
+def test_bloom_takes_a_config_of_any_name(run, tmp_path, latest_model, name):
+    line = "avgfs-bloom --bloom_checkpoint_path run --pytorch_dump_folder_path out --bloom_config_file"
+    (tmp_path / name).write_text("n_head: 4")
+    assert name in run(line, name, "--export", status=1).stderr
+    (tmp_path / name).write_text(json.dumps({"n_head": 4, "layer_norm_epsilon": 0.25}))
+    run(line, name, "--export")
+    assert list_tree(tmp_path / "out") == ["config.json", "pytorch_model.bin"]
+    assert json.loads((tmp_path / "out/config.json").read_text())["layer_norm_epsilon"] == 0.25

@@ -1,3 +1,4 @@
+#include "flow/view/assets.h"
 #include "flow/view/view_private.h"
 
 #include <stdlib.h>
@@ -49,6 +50,7 @@ static Error *add_checkpoint(const Making *making) {
     Options options;
     TRY(options_merge(view->arena, making->options, &(Options){0}, &options));
     TRY(recipe_make(view->arena, making->selection, &options, making->command, &view->recipe));
+    TRY(assets_for_view(view->arena, making->reading, &options, &view->setting.assets));
     TRY(plan_make(view->arena, making->reading, &view->recipe, view->setting.assets, view->setting.single_file,
                   &view->plan));
     view_watch_mixes(view);
