@@ -91,6 +91,15 @@ Error *bytes_range(Arena *arena, const Bytes *parent, uint64_t offset, uint64_t 
     return NULL;
 }
 
+bool bytes_place_in(const Bytes *part, const Bytes *whole, uint64_t *offset) {
+    uint64_t start = 0;
+    for (; part != whole && part->ops->read == range_read; part = ((const Range *)part)->parent)
+        start += ((const Range *)part)->offset;
+    if (part == whole)
+        *offset += start;
+    return part == whole;
+}
+
 typedef struct {
     const Bytes *bytes;
     uint64_t end;

@@ -44,6 +44,8 @@ const Bytes *bytes_memory(Arena *arena, const char *name, const void *data, size
 /* Refuses a range that passes the end. name may be NULL for the parent's. */
 MUST_USE Error *bytes_range(Arena *arena, const Bytes *parent, uint64_t offset, uint64_t length, const char *name,
                             const Bytes **out);
+/* Whether part is whole, or a range of it at any depth. If so, an offset in part becomes one in whole. */
+bool bytes_place_in(const Bytes *part, const Bytes *whole, uint64_t *offset);
 /* Parts end to end. The array is copied. */
 MUST_USE Error *bytes_chain(Arena *arena, const Bytes *const *parts, size_t count, const Bytes **out);
 

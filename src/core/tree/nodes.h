@@ -16,6 +16,8 @@ uint64_t tree_size(const Tree *tree);
 
 bool tree_holds(const Tree *tree, Node node);
 bool tree_is_folder(const Tree *tree, Node node);
+/* The target of a symbolic link, or NULL. */
+const char *tree_link(const Tree *tree, Node node);
 Node tree_parent(const Tree *tree, Node node);
 bool tree_lookup(const Tree *tree, Node folder, const char *name, Node *node);
 bool tree_child(const Tree *tree, Node folder, uint64_t index, char name[NAME_MAX + 1], Node *node);

@@ -1,16 +1,28 @@
 #include "core/base/map.h"
 #include "core/tree/nodes.h"
 
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 
 #define FIRST_COMPUTED (1ULL << 32)
+
+typedef struct {
+    VFile *file;
+    FileFiller fill;
+    const void *context;
+    atomic_bool is_filled;
+    pthread_mutex_t lock;
+} Deferred;
 
 typedef struct Item Item;
 struct Item {
     Node node, parent;
     const char *name;
     const VFile *file; /* NULL for a folder */
+    Deferred *deferred;
+    const char *link; /* its target, which is also its file's text */
     Map by_name;
     VEC(Item *) listed;
     const Computed *computed;
@@ -99,6 +111,43 @@ Error *tree_add_copy(Tree *tree, const char *path, const Bytes *bytes) {
     return tree_add_file(tree, path, &file);
 }
 
+Error *tree_add_deferred(Tree *tree, const char *path, const VFile *planned, FileFiller fill, const void *context) {
+    TRY(tree_add_file(tree, path, planned));
+    Item *item = find_item(tree, path);
+    item->deferred = NEW(tree->arena, Deferred);
+    *item->deferred = (Deferred){(VFile *)item->file, fill, context, false, PTHREAD_MUTEX_INITIALIZER};
+    return NULL;
+}
+
+static void fill_once(Deferred *deferred) {
+    if (atomic_load(&deferred->is_filled))
+        return;
+    pthread_mutex_lock(&deferred->lock);
+    if (!atomic_load(&deferred->is_filled)) {
+        VFile filled = {.extents = {deferred->file->extents.items, 0, deferred->file->extents.capacity}};
+        deferred->fill(deferred->context, &filled);
+        deferred->file->extents.count = filled.extents.count;
+        atomic_store(&deferred->is_filled, true);
+    }
+    pthread_mutex_unlock(&deferred->lock);
+}
+
+Error *tree_add_links(Tree *tree, const char *folder, const char *except) {
+    if (tree_has(tree, folder))
+        return taken_error(folder);
+    AUTO(arena) Arena *scratch = arena_new();
+    const Item *top = tree->items.items[ROOT_NODE];
+    for (size_t i = 0, count = top->listed.count; i < count; i++) {
+        const char *name = top->listed.items[i]->name, *path = path_join(scratch, folder, name);
+        if (string_equal(name, except))
+            continue;
+        const char *target = path_join(tree->arena, "..", name);
+        TRY(tree_add_text(tree, path, target, strlen(target)));
+        find_item(tree, path)->link = target;
+    }
+    return NULL;
+}
+
 Error *tree_add_computed(Tree *tree, const char *folder, const Computed *computed) {
     Item *item;
     TRY(make_item(tree, folder, &item));
@@ -167,6 +216,10 @@ bool tree_is_folder(const Tree *tree, Node node) {
     return inner ? item->computed->is_folder(item->computed, inner) : !item->file;
 }
 
+const char *tree_link(const Tree *tree, Node node) {
+    return node < FIRST_COMPUTED ? tree->items.items[node]->link : NULL;
+}
+
 Node tree_parent(const Tree *tree, Node node) {
     uint64_t inner;
     const Item *item = resolve(tree, node, &inner);
@@ -208,6 +261,8 @@ bool tree_child(const Tree *tree, Node folder, uint64_t index, char name[NAME_MA
 const VFile *tree_file(const Tree *tree, Node node, Arena *arena) {
     uint64_t inner;
     const Item *item = resolve(tree, node, &inner);
+    if (!inner && item->deferred)
+        fill_once(item->deferred);
     if (!inner)
         return item->file;
     VFile *file = NEW(arena, VFile);

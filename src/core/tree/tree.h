@@ -32,6 +32,8 @@ typedef struct {
 } VFile;
 
 void vfile_add_literal(VFile *file, const void *data, size_t length);
+/* A literal that is not copied. */
+void vfile_add_shared(VFile *file, const void *data, size_t length);
 void vfile_add_copy(VFile *file, const Bytes *bytes, uint64_t offset, uint64_t length);
 /* box is NULL for the whole tensor. */
 void vfile_add_mix(VFile *file, const Mix *mix, const Box *box);
@@ -59,6 +61,13 @@ Tree *tree_new(Arena *arena);
 MUST_USE Error *tree_add_file(Tree *tree, const char *path, const VFile *file);
 MUST_USE Error *tree_add_text(Tree *tree, const char *path, const char *text, size_t length);
 MUST_USE Error *tree_add_copy(Tree *tree, const char *path, const Bytes *bytes);
+/* A file whose extents are made at its first use. planned has its size and checksums, and room for every extent: fill
+ * gets an empty file with that room and no arena. */
+typedef void (*FileFiller)(const void *context, VFile *file);
+MUST_USE Error *tree_add_deferred(Tree *tree, const char *path, const VFile *planned, FileFiller fill,
+                                  const void *context);
+/* A new folder with a symbolic link to each item at the top, but for one. */
+MUST_USE Error *tree_add_links(Tree *tree, const char *folder, const char *except);
 /* The folder may hold ordinary files too. */
 MUST_USE Error *tree_add_computed(Tree *tree, const char *folder, const Computed *computed);
 bool tree_has(const Tree *tree, const char *path);

@@ -16,6 +16,10 @@ void vfile_add_literal(VFile *file, const void *data, size_t length) {
     add_extent(file, (Extent){.length = length, .literal = arena_copy(file->arena, data, length)});
 }
 
+void vfile_add_shared(VFile *file, const void *data, size_t length) {
+    add_extent(file, (Extent){.length = length, .literal = data});
+}
+
 void vfile_add_copy(VFile *file, const Bytes *bytes, uint64_t offset, uint64_t length) {
     add_extent(file, (Extent){.length = length, .bytes = bytes, .offset = offset});
 }

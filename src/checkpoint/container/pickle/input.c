@@ -15,6 +15,14 @@ static Error *check_available(const PickleInput *input, uint64_t offset, uint64_
     return NULL;
 }
 
+void pickle_input_seek(PickleInput *input, uint64_t offset) {
+    if (offset > input->fetched || input->fetched - offset > input->filled) {
+        input->fetched = offset;
+        input->filled = 0;
+    }
+    input->at = input->filled - (input->fetched - offset);
+}
+
 Error *pickle_input_refill(PickleInput *input) {
     TRY(check_available(input, input->fetched, 1));
     uint64_t end = min_u64(input->bytes->size, input->start + MAX_PICKLE_BYTES);
@@ -93,7 +101,7 @@ static Error *new_number(PickleInput *input, PickleKind kind, uint64_t bits, Pic
     Pickle **known = kind <= PICKLE_INT && bits <= UINT8_MAX ? &input->common[kind][bits] : &uncommon;
     if (!*known) {
         TRY(pickle_input_charge(input, sizeof(Pickle)));
-        *known = pickle_new(input->arena, kind);
+        *known = pickle_new(known == &uncommon ? input->arena : input->common_arena, kind);
         (*known)->integer = (int64_t)bits;
     }
     *node = *known;

@@ -4,7 +4,8 @@
 #include "checkpoint/container/pickle/pickle.h"
 
 typedef struct {
-    Arena *arena; /* the graph's */
+    Arena *arena;        /* the graph's */
+    Arena *common_arena; /* outlives it */
     const Bytes *bytes;
     Reading *reading;
     uint64_t start;
@@ -20,6 +21,7 @@ static inline uint64_t pickle_input_offset(const PickleInput *input) {
     return input->fetched - (input->filled - input->at);
 }
 
+void pickle_input_seek(PickleInput *input, uint64_t offset);
 MUST_USE Error *pickle_input_refill(PickleInput *input);
 
 MUST_USE static inline Error *pickle_input_byte(PickleInput *input, uint8_t *byte) {

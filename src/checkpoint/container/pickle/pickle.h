@@ -15,6 +15,8 @@ typedef enum {
     PICKLE_FLOAT, /* number */
     /* A leaf of a graph built for torch_add_model. The reader never makes one, and the writer refuses it. */
     PICKLE_TENSOR,
+    /* An object that pickle_read_folded left in the input. The writer refuses it too. */
+    PICKLE_FOLDED,
     /* These have text: count bytes, then a NUL. */
     PICKLE_STRING,
     PICKLE_OLD_STRING, /* Python 2's str */
@@ -63,6 +65,14 @@ struct Pickle {
  * than MAX_PICKLE_BYTES, or whose graph would outgrow PICKLE_GRAPH_BYTES. An error does not name the source. */
 #define PICKLE_GRAPH_BYTES (768 * MIB)
 MUST_USE Error *pickle_read(Arena *arena, const Bytes *bytes, Reading *reading, uint64_t *offset, const Pickle **root);
+
+/* As pickle_read, but objects of the classes that is_folded accepts become PICKLE_FOLDED, where they share nothing.
+ * *folds lives in arena, and uses reading. */
+typedef struct PickleFolds PickleFolds;
+MUST_USE Error *pickle_read_folded(Arena *arena, const Bytes *bytes, Reading *reading,
+                                   bool (*is_folded)(const Pickle *class), const Pickle **root, PickleFolds **folds);
+/* Replaces a folded node by its object, made in arena. Without an arena, that lasts until the next such call. */
+MUST_USE Error *pickle_unfold(PickleFolds *folds, Arena *arena, const Pickle **node);
 
 /* Asked about every reference that the writer follows. parent is NULL for the root, and key is NULL unless *node is a
  * value in a dict. It may set *node to a replacement, whose children it is then asked about; to keep a shared node

@@ -1,5 +1,5 @@
 /* The pickle machine, where a call makes a node that records it. */
-#include "checkpoint/container/pickle/input.h"
+#include "checkpoint/container/pickle/machine.h"
 #include "checkpoint/container/pickle/opcodes.h"
 
 #include <inttypes.h>
@@ -7,13 +7,6 @@
 
 /* MEMO_SLACK is how far a memo index may run ahead of the bytes read. Writers count up from 0. */
 enum { HIGHEST_PROTOCOL = 5, MEMO_SLACK = 65536 };
-
-typedef struct {
-    PickleInput input;
-    Arena *arena, *scratch;
-    VEC(Pickle *) stack, memo;
-    VEC(size_t) marks;
-} Machine;
 
 MAKES_ERROR static Error *damaged(const char *what) {
     return error_new("the pickle is damaged: %s", what);
@@ -69,7 +62,7 @@ static Error *take(Machine *machine, size_t count, Taken *taken) {
     return NULL;
 }
 
-static Error *peek(Machine *machine, Pickle **node) {
+Error *machine_peek(Machine *machine, Pickle **node) {
     if (!above_mark(machine))
         return damaged("its stack runs empty");
     *node = machine->stack.items[machine->stack.count - 1];
@@ -93,7 +86,7 @@ static Error *fill_container(Machine *machine, PickleKind kind, size_t count) {
     Taken taken = {0};
     Pickle *target = NULL;
     TRY(take(machine, count, &taken));
-    TRY(peek(machine, &target));
+    TRY(machine_peek(machine, &target));
     if (target->kind != kind && (target->kind != PICKLE_OBJECT || kind == PICKLE_SET))
         return damaged("it adds items to something that holds none");
     if (kind == PICKLE_DICT && taken.count % 2)
@@ -157,7 +150,7 @@ static Error *set_state(Machine *machine) {
     Taken taken = {0};
     Pickle *object = NULL;
     TRY(take(machine, 1, &taken));
-    TRY(peek(machine, &object));
+    TRY(machine_peek(machine, &object));
     if (object->kind != PICKLE_OBJECT || object->items[PART_STATE])
         return damaged("it gives a state to something that takes none");
     object->items[PART_STATE] = taken.items[0];
@@ -179,11 +172,23 @@ static Error *discard(Machine *machine) {
     return NULL;
 }
 
+static Error *remember_if_recalled(Machine *machine, uint64_t index, Pickle *node) {
+    Pickle **place = machine->fold == FOLD_KNOWN ? NULL : map_get_bytes(machine->recalled, &index, sizeof index);
+    if (place && machine->fold)
+        return error_new("an object of the pickle is shared");
+    if (place)
+        *place = node;
+    return NULL;
+}
+
 static Error *remember_at(Machine *machine, uint64_t index) {
     Pickle *node = NULL;
-    TRY(peek(machine, &node));
+    TRY(machine_peek(machine, &node));
     if (index > pickle_input_offset(&machine->input) - machine->input.start + MEMO_SLACK)
         return damaged("a memo index is past the limit");
+    machine->memo_count = max_u64(machine->memo_count, index + 1);
+    if (machine->recalled)
+        return remember_if_recalled(machine, index, node);
     while (machine->memo.count <= index) {
         TRY(charge_growth(machine, machine->memo.count, machine->memo.capacity));
         VEC_PUSH(machine->scratch, &machine->memo, NULL);
@@ -201,9 +206,14 @@ static Error *remember(Machine *machine, unsigned width) {
 static Error *recall(Machine *machine, unsigned width) {
     uint64_t index;
     TRY(pickle_input_count(&machine->input, width, &index));
-    if (index >= machine->memo.count || !machine->memo.items[index])
+    Pickle **place = machine->recalled             ? map_get_bytes(machine->recalled, &index, sizeof index)
+                     : index < machine->memo.count ? &machine->memo.items[index]
+                                                   : NULL;
+    if (!place || !*place)
         return damaged("it refers to an object that it never stored");
-    return push_again(machine, machine->memo.items[index]);
+    if (machine->fold && pickle_has_items(*place))
+        return error_new("an object of the pickle is shared");
+    return push_again(machine, *place);
 }
 
 static Error *make_global(Machine *machine) {
@@ -220,7 +230,7 @@ static Error *push_value(Machine *machine, uint8_t opcode) {
     return push_new(machine, node);
 }
 
-static Error *step(Machine *machine, uint8_t opcode) {
+Error *machine_step(Machine *machine, uint8_t opcode) {
     uint64_t number;
     Taken taken = {0};
     Pickle *node = NULL;
@@ -237,7 +247,7 @@ static Error *step(Machine *machine, uint8_t opcode) {
     case OP_POP_MARK:
         return take(machine, TO_MARK, &taken);
     case OP_DUP:
-        TRY(peek(machine, &node));
+        TRY(machine_peek(machine, &node));
         return push_again(machine, node);
     case OP_EMPTY_TUPLE:
     case OP_TUPLE:
@@ -277,7 +287,7 @@ static Error *step(Machine *machine, uint8_t opcode) {
     case OP_BUILD:
         return set_state(machine);
     case OP_MEMOIZE:
-        return remember_at(machine, machine->memo.count);
+        return remember_at(machine, machine->fold == FOLD_KNOWN ? 0 : machine->memo_count);
     case OP_BINPUT:
     case OP_LONG_BINPUT:
         return remember(machine, opcode == OP_BINPUT ? 1 : 4);
@@ -289,23 +299,29 @@ static Error *step(Machine *machine, uint8_t opcode) {
     }
 }
 
-Error *pickle_read(Arena *arena, const Bytes *bytes, Reading *reading, uint64_t *offset, const Pickle **root) {
-    AUTO(arena) Arena *scratch = arena_new();
-    Machine machine = {
-        .input = {arena, bytes, reading, .start = *offset, .fetched = *offset, .line = {.arena = scratch}},
+void machine_start(Machine *machine, Arena *arena, Arena *scratch, const Bytes *bytes, Reading *reading,
+                   uint64_t offset) {
+    *machine = (Machine){
+        .input = {arena, arena, bytes, reading, .start = offset, .fetched = offset, .line = {.arena = scratch}},
         .arena = arena,
         .scratch = scratch,
     };
-    machine.stack.items = arena_reserve(scratch, NULL, &machine.stack.capacity, 32, sizeof(Pickle *));
+    machine->stack.items = arena_reserve(scratch, NULL, &machine->stack.capacity, 32, sizeof(Pickle *));
+}
+
+Error *pickle_read(Arena *arena, const Bytes *bytes, Reading *reading, uint64_t *offset, const Pickle **root) {
+    AUTO(arena) Arena *scratch = arena_new();
+    Machine machine;
+    machine_start(&machine, arena, scratch, bytes, reading, *offset);
     for (;;) {
         uint8_t opcode;
         TRY(pickle_input_byte(&machine.input, &opcode));
         if (opcode == OP_STOP)
             break;
-        TRY(step(&machine, opcode));
+        TRY(machine_step(&machine, opcode));
     }
     Pickle *top = NULL;
-    TRY(peek(&machine, &top));
+    TRY(machine_peek(&machine, &top));
     *root = top;
     *offset = pickle_input_offset(&machine.input);
     return NULL;

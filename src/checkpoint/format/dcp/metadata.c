@@ -3,8 +3,7 @@
  *       storage_data         {MetadataIndex(fqn, offset): _StorageInfo(relative_path, offset, length)}
  *       planner_data         {name: (key, key, ...)}, or None
  */
-#include "checkpoint/format/dcp/dcp.h"
-#include "checkpoint/naming/keys.h"
+#include "checkpoint/format/dcp/dcp_private.h"
 
 #include <string.h>
 
@@ -14,6 +13,7 @@ typedef struct {
     Arena *arena, *scratch;
     DcpMetadata *metadata;
     Map values;  /* by name */
+    Map files;   /* one copy of each name */
     Map records; /* by RecordKey */
     size_t chunk_count;
 } Parser;
@@ -84,15 +84,22 @@ static Error *parse_values(Parser *parser, const Pickle *dict) {
     return NULL;
 }
 
-static Error *parse_info(DcpRecord *record) {
-    record->file = short_string(pickle_get(record->info, "relative_path"));
-    if (!record->file || !to_count(pickle_get(record->info, "offset"), &record->offset) ||
-        !to_count(pickle_get(record->info, "length"), &record->length))
+static Error *parse_info(Parser *parser, DcpRecord *record) {
+    const Pickle *info = record->info;
+    TRY(pickle_unfold(parser->metadata->folds, NULL, &info));
+    const char *file = short_string(pickle_get(info, "relative_path"));
+    if (!file || !to_count(pickle_get(info, "offset"), &record->offset) ||
+        !to_count(pickle_get(info, "length"), &record->length))
         return error_new("its storage lacks a file, an offset or a length");
+    record->file = map_get(&parser->files, file);
+    if (!record->file) {
+        record->file = arena_string(parser->arena, file);
+        map_put(parser->scratch, &parser->files, record->file, record->file);
+    }
     TRY(path_check_inner(record->file));
     if (strchr(record->file, '/'))
         return error_new("its file, %s, is not in the checkpoint's own folder", record->file);
-    const Pickle *transforms = pickle_get(record->info, "transform_descriptors");
+    const Pickle *transforms = pickle_get(info, "transform_descriptors");
     for (size_t i = 0; i < pickle_length(transforms); i++) {
         const char *name = short_string(pickle_at(transforms, i));
         if (i > 0 || !string_equal(name, "stream.zstd/1"))
@@ -110,14 +117,15 @@ static Error *parse_records(Parser *parser, const Pickle *dict) {
     metadata->records.items = NEW_ARRAY(parser->arena, DcpRecord, pickle_dict_length(dict));
     for (size_t i = 0; i < pickle_dict_length(dict); i++) {
         const Pickle *index = pickle_key_at(dict, i);
+        TRY(pickle_unfold(metadata->folds, NULL, &index));
         RecordKey key = {.value = value_named(parser, pickle_get(index, "fqn"))};
         if (!key.value)
             continue;
         if (key.value->dtype && !to_coordinates(pickle_get(index, "offset"), key.value->rank, key.start))
             return error_new("\"%s\": its storage has an offset that does not fit its shape", key.value->name);
         DcpRecord *record = &metadata->records.items[metadata->records.count++];
-        *record = (DcpRecord){.index = index, .info = pickle_value_at(dict, i)};
-        TRY_IN(parse_info(record), "\"%s\"", key.value->name);
+        *record = (DcpRecord){.index = pickle_key_at(dict, i), .info = pickle_value_at(dict, i)};
+        TRY_IN(parse_info(parser, record), "\"%s\"", key.value->name);
         map_put_bytes(parser->scratch, &parser->records, arena_copy(parser->scratch, &key, key_size(&key)),
                       key_size(&key), record);
     }
@@ -135,6 +143,7 @@ static bool is_empty(const DcpValue *value, const uint64_t *extent) {
 static Error *link_chunk(Parser *parser, DcpValue *value, const Pickle *chunk) {
     RecordKey key = {.value = value};
     uint64_t extent[MAX_RANK];
+    TRY(pickle_unfold(parser->metadata->folds, NULL, &chunk));
     if (!to_coordinates(pickle_get(chunk, "offsets"), value->rank, key.start) ||
         !to_coordinates(pickle_get(chunk, "sizes"), value->rank, extent))
         return error_new("a chunk does not have the tensor's %u dimensions", value->rank);
@@ -170,30 +179,17 @@ static Error *link_records(Parser *parser, DcpValue *value) {
     return NULL;
 }
 
-/* The optimiser may lie deep, as in {"app": {"model": ..., "optim": ...}}. The last key is another matter: a model's
- * own parameter may be called anything. */
-static bool is_train_state(const DcpValue *value) {
-    size_t depth = pickle_length(value->path), budget = strlen(value->name);
-    if (depth == 0)
-        return key_is(value->name, KEY_FLAT_TRAIN_STATE);
-    for (size_t i = 0; i < depth && i < MAX_NESTING; i++) {
-        const char *key = short_string(pickle_at(value->path, i));
-        if (!key || strlen(key) > budget)
-            break;
-        budget -= strlen(key);
-        bool may_be_weight = i + 1 == depth && (dtype_is_averaged(value->dtype) || strchr(key, '.'));
-        if (!may_be_weight && key_is(key, KEY_TRAIN_STATE))
-            return true;
-    }
-    return false;
+/* There is one of each for every chunk. */
+static bool is_folded(const Pickle *class) {
+    return pickle_is_global(class, NULL, "ChunkStorageMetadata") || pickle_is_global(class, NULL, "MetadataIndex") ||
+           pickle_is_global(class, NULL, "_StorageInfo");
 }
 
 Error *dcp_parse(Arena *arena, const Bytes *bytes, Reading *reading, DcpMetadata *metadata) {
     AUTO(arena) Arena *scratch = arena_new();
     Parser parser = {.arena = arena, .scratch = scratch, .metadata = metadata};
-    uint64_t offset = 0;
     *metadata = (DcpMetadata){0};
-    TRY(pickle_read(arena, bytes, reading, &offset, &metadata->root));
+    TRY(pickle_read_folded(arena, bytes, reading, is_folded, &metadata->root, &metadata->folds));
     const Pickle *state = pickle_part(metadata->root, PART_STATE);
     const Pickle *values = pickle_get(state, "state_dict_metadata"), *records = pickle_get(state, "storage_data");
     if (!pickle_is(state, PICKLE_DICT) || !pickle_dict(values) || !pickle_dict(records))
@@ -206,9 +202,8 @@ Error *dcp_parse(Arena *arena, const Bytes *bytes, Reading *reading, DcpMetadata
         if (value)
             value->path = pickle_value_at(paths, i);
     }
-    FOR_EACH (value, metadata->values) {
+    FOR_EACH (value, metadata->values)
         TRY_IN(link_records(&parser, value), "\"%s\"", value->name);
-        value->is_train_state = is_train_state(value);
-    }
+    dcp_mark_train_state(metadata);
     return NULL;
 }

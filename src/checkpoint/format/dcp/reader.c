@@ -1,4 +1,4 @@
-#include "checkpoint/format/dcp/dcp.h"
+#include "checkpoint/format/dcp/dcp_private.h"
 #include "checkpoint/format/mcore.h"
 #include "core/io/fetch.h"
 #include "core/io/json.h"
@@ -12,16 +12,12 @@
 #define SMALL_OBJECT_BYTES (256 * KIB)
 
 typedef struct {
-    const Bytes *bytes;
-    uint64_t unused;
-} DataFile;
-
-typedef struct {
     Scan *scan;
     Arena *scratch;
     Model *model;
+    DcpFolder *folder;
     DcpMetadata *metadata;
-    Map files; /* DataFile by name */
+    Map unused; /* for each data file, how many of its bytes no record has taken */
 } Reader;
 
 static bool is_folder(Store *store, const char *folder, const Listing *listing) {
@@ -37,19 +33,31 @@ static Error *open_file(const Reader *reader, const char *name, const Bytes **by
     return store_open(reader->scan->store, path_join(reader->scratch, reader->model->folder, name), bytes);
 }
 
-static Error *open_record(Reader *reader, DcpRecord *record) {
-    DataFile *file = map_get(&reader->files, record->file);
+static const Bytes *file_of(const Reader *reader, const DcpRecord *record) {
+    return map_get(&reader->folder->files, record->file);
+}
+
+static Error *record_bytes(Arena *arena, const Reader *reader, const DcpRecord *record, const Bytes **bytes) {
+    return bytes_range(arena, file_of(reader, record), record->offset, record->length, NULL, bytes);
+}
+
+static Error *open_record(Reader *reader, const DcpRecord *record) {
+    Arena *arena = reader->scan->arena;
+    const Bytes *file = file_of(reader, record);
     if (!file) {
-        file = NEW(reader->scratch, DataFile);
-        TRY(open_file(reader, record->file, &file->bytes));
-        file->unused = file->bytes->size;
-        map_put(reader->scratch, &reader->files, record->file, file);
+        TRY(open_file(reader, record->file, &file));
+        map_put(arena, &reader->folder->files, arena_string(arena, record->file), file);
+        map_put(reader->scratch, &reader->unused, record->file,
+                arena_copy(reader->scratch, &file->size, sizeof file->size));
     }
-    TRY(bytes_range(reader->scan->arena, file->bytes, record->offset, record->length, NULL, &record->bytes));
+    /* Making the range says how the file falls short. */
+    if (!range_within(record->offset, record->length, file->size))
+        return record_bytes(reader->scratch, reader, record, &file);
     /* This also bounds the work of reading them. */
-    if (record->length > file->unused)
-        return error_new("%s: " DCP_METADATA " lists records in it that overlap", file->bytes->name);
-    file->unused -= record->length;
+    uint64_t *unused = map_get(&reader->unused, record->file);
+    if (record->length > *unused)
+        return error_new("%s: " DCP_METADATA " lists records in it that overlap", file->name);
+    *unused -= record->length;
     return NULL;
 }
 
@@ -63,23 +71,29 @@ static void warm_records(const Reader *reader) {
         if (!record->value || record->is_compressed)
             continue;
         uint64_t length = min_u64(record->length, END_BYTES);
-        bytes_advise(record->bytes, fetch_advisor(fetch), 0, length);
-        bytes_advise(record->bytes, fetch_advisor(fetch), record->length - length, length);
+        bytes_advise(file_of(reader, record), fetch_advisor(fetch), record->offset, length);
+        bytes_advise(file_of(reader, record), fetch_advisor(fetch), record->offset + record->length - length, length);
     }
     fetch_warm(fetch);
 }
 
-static Error *add_tensor(const Reader *reader, DcpValue *value) {
+static Error *add_tensor(const Reader *reader, const DcpValue *value) {
     Scan *scan = reader->scan;
-    Entry entry = {.name = value->name, .is_train_state = value->is_train_state, .origin = value};
+    size_t number = (size_t)(value - reader->metadata->values.items);
+    Entry entry = {.name = arena_string(scan->arena, value->name),
+                   .is_train_state = value->is_train_state,
+                   .origin = arena_copy(scan->arena, &number, sizeof number)};
     const Pickle *top = pickle_length(value->path) > 1 ? pickle_at(value->path, 0) : NULL;
     if (top && top->count < strlen(value->name) && pickle_string(top) && string_starts(value->name, top->text) &&
         value->name[top->count] == '.')
-        entry.top = top->text;
+        entry.top = arena_string(scan->arena, top->text);
 
-    Piece *pieces = NEW_ARRAY(reader->scratch, Piece, value->records.count);
-    for (size_t i = 0; i < value->records.count; i++)
-        TRY(dcp_record_piece(scan->arena, scan->reading, value->records.items[i], &pieces[i]));
+    AUTO(arena) Arena *scratch = arena_new();
+    Piece *pieces = NEW_ARRAY(scratch, Piece, value->records.count);
+    for (size_t i = 0; i < value->records.count; i++) {
+        const DcpRecord *record = value->records.items[i];
+        TRY(dcp_record_piece(scan->arena, scratch, scan->reading, file_of(reader, record), record, &pieces[i]));
+    }
     Error *error = tensor_from_pieces(scan->arena, value->dtype, value->shape, value->rank, pieces,
                                       value->records.count, &entry.tensor);
     if (error && !value->is_train_state)
@@ -110,6 +124,12 @@ static const Pickle *peek(const Reader *reader, const Bytes *bytes) {
     return error ? NULL : torch_root(file);
 }
 
+static const Pickle *peek_value(const Reader *reader, const DcpValue *value) {
+    const Bytes *bytes;
+    AUTO(error) Error *error = record_bytes(reader->scratch, reader, value->records.items[0], &bytes);
+    return error ? NULL : peek(reader, bytes);
+}
+
 static int64_t find_step(const Reader *reader) {
     const char *common_path = path_join(reader->scratch, reader->model->folder, COMMON_FILE);
     const SideFile *common = catalog_side_file(reader->scan->catalog, common_path);
@@ -119,10 +139,9 @@ static int64_t find_step(const Reader *reader) {
     FOR_EACH (value, reader->metadata->values) {
         if (value->dtype)
             continue;
-        const Bytes *bytes = value->records.items[0]->bytes;
         if (string_equal(value->name, COMMON_VALUE))
-            return torch_find_step(pickle_at(peek(reader, bytes), 0));
-        const Pickle *counter = key_is_step(value->name) ? peek(reader, bytes) : NULL;
+            return torch_find_step(pickle_at(peek_value(reader, value), 0));
+        const Pickle *counter = key_is_step(value->name) ? peek_value(reader, value) : NULL;
         if (counter)
             pickle_add(reader->scratch, counters, value->key, counter);
     }
@@ -135,7 +154,7 @@ static Error *claim_files(const Reader *reader, Listing *listing) {
         const char *path = path_join(reader->scratch, reader->model->folder, item->name);
         if (item->is_folder)
             continue;
-        if (map_get(&reader->files, item->name) || string_equal(item->name, DCP_METADATA)) {
+        if (map_get(&reader->folder->files, item->name) || string_equal(item->name, DCP_METADATA)) {
             item->claimed = true;
         } else if (string_matches(item->name, "*" DATA_EXTENSION " __*" DCP_METADATA " " DCP_METADATA ".*")) {
             item->claimed = true;
@@ -158,22 +177,50 @@ static Error *read_metadata(Reader *reader, const Listing *listing) {
                              ? "Each rank saved its own. Save with use_collectives=True."
                              : "The save did not finish, or a copy left out that hidden file.");
     TRY(open_file(reader, DCP_METADATA, &bytes));
-    TRY_IN(dcp_parse(scan->arena, bytes, scan->reading, reader->metadata), "%s", bytes->name);
+    reader->folder->metadata = bytes;
+    TRY_IN(dcp_parse(reader->scratch, bytes, scan->reading, reader->metadata), "%s", bytes->name);
+    reader->folder->value_count = reader->metadata->values.count;
     if (!listing_find(listing, MCORE_MARKER))
         return NULL;
     const cJSON *marker;
     TRY(open_file(reader, MCORE_MARKER, &bytes));
     TRY(json_read(reader->scratch, bytes, scan->reading, &marker, NULL));
-    reader->model->all_weights = reader->metadata->is_megatron = json_get_string(marker, MCORE_BACKEND_KEY) != NULL;
+    reader->model->all_weights = json_get_string(marker, MCORE_BACKEND_KEY) != NULL;
     return NULL;
+}
+
+static bool holds_tensors(const DcpMetadata *metadata) {
+    FOR_EACH (value, metadata->values) {
+        if (value->dtype)
+            return true;
+    }
+    return false;
+}
+
+/* A checkpoint of objects alone, inside one of a model, says how to build that model: modelopt_state is one. */
+static Error *pass_through(Scan *scan, const char *folder, Listing *listing) {
+    Catalog *catalog = scan->catalog;
+    if (--catalog->models.count == 0 || !*folder)
+        return error_new("%s: it holds pickled objects but no tensors\nSave it with flatten_state_dict=True.",
+                         store_name(scan->store, scan->arena, folder));
+    FOR_EACH (item, *listing)
+        item->claimed = true;
+    const Model *first = catalog->models.items[0];
+    return scan_side_files(scan, folder, true, false, first->format->write_folder ? first : NULL);
 }
 
 static Error *read_folder(Scan *scan, const char *folder, Listing *listing) {
     AUTO(arena) Arena *scratch = arena_new();
-    Reader reader = {
-        scan, scratch, catalog_add_model(scan->catalog, &dcp_format, folder), NEW(scan->arena, DcpMetadata), {0}};
-    reader.model->detail = reader.metadata;
+    Reader reader = {.scan = scan,
+                     .scratch = scratch,
+                     .model = catalog_add_model(scan->catalog, &dcp_format, folder),
+                     .folder = NEW(scan->arena, DcpFolder),
+                     .metadata = NEW(scratch, DcpMetadata)};
+    *reader.folder = (DcpFolder){.lock = PTHREAD_MUTEX_INITIALIZER};
+    reader.model->detail = reader.folder;
     TRY(read_metadata(&reader, listing));
+    if (!holds_tensors(reader.metadata))
+        return pass_through(scan, folder, listing);
     FOR_EACH (record, reader.metadata->records) {
         if (record->value)
             TRY_IN(open_record(&reader, record), "cannot read \"%s\"", record->value->name);
@@ -186,8 +233,6 @@ static Error *read_folder(Scan *scan, const char *folder, Listing *listing) {
         else
             warn_of_large_object(&reader, value);
     }
-    if (!reader.model->entries.count)
-        return error_new("%s: it holds pickled objects but no tensors\nSave it with flatten_state_dict=True.", name);
     TRY(claim_files(&reader, listing));
     if (scan->catalog->step == NO_STEP)
         scan->catalog->step = find_step(&reader);
