@@ -290,13 +290,14 @@ Error *mix_compute(const Mix *mix, const Kernel *kernel, Reading *reading, const
 
 void mix_advise(const Mix *mix, Reading *advisor, const Box *box, uint64_t offset, uint64_t length) {
     size_t size = dtype_size(mix->dtype);
-    if (size == 0 || length == 0)
+    uint64_t total = mix_size(mix, box);
+    if (size == 0 || offset >= total || length == 0)
         return;
     Region region, part, inside;
     Range range, clipped;
     Box shape = {NULL, mix_shape(mix)};
     region_of_box(&region, box, mix_shape(mix), mix_rank(mix));
-    range_init(&range, &region, offset / size, length / size);
+    range_init(&range, &region, offset / size, divide_up(offset % size + min_u64(length, total - offset), size));
     if (region_within(&range.hull, shape)) {
         advise_terms(mix, advisor, &range);
         return;
