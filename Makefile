@@ -3,7 +3,7 @@ BUILD ?= build
 CFLAGS ?= -O2 -g
 PKG_CONFIG ?= pkg-config
 
-CORE_PACKAGES := libcjson libzip liblz4 blosc libzstd zlib libisal libpcre2-8
+CORE_PACKAGES := libcjson libzip liblz4 blosc libzstd zlib libisal yaml-0.1 libpcre2-8
 # Contraction would fuse a multiply and an add, and so change the bits of an average.
 AVGFS_CFLAGS = -std=c11 -D_GNU_SOURCE -D_FILE_OFFSET_BITS=64 -DAVGFS_VERSION='"$(VERSION)"' -Isrc -pthread \
 	-ffp-contract=off -Wall -Wextra -Wshadow $(if $(WERROR),-Werror) \

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.torch
 import torch
+import yaml
 
 import dcp_checkpoints
 import parallel_runs
@@ -115,6 +116,13 @@ def deepspeed_seeds(scratch):
         yield bundle(parallel_runs.save_zero(next(scratch), groups, stage=stage, frozen={"f": torch.ones(3)}))
     model = parallel_runs.random_model(hidden=4, layers=1, vocabulary=2)
     yield bundle(parallel_runs.save_pipeline(next(scratch), model, tp=1, state={"torch_rng_state": ...}))
+
+
+def yaml_seeds(scratch):
+    shared = {"rate": 1e-3, "on": True, "none": None, "text": "é\n'", "tuple": (1, 0x10)}
+    for is_flow in (True, False):
+        yield yaml.dump({"a": shared, "b": [shared, [shared]]}, default_flow_style=is_flow).encode()
+    yield b"\xef\xbb\xbf---\r\na: &a {x: 1_0}\r\nb:\r\n  <<: [*a, *a]\r\n  t: !!str 010\r\n  u: |\r\n    -.inf\r\n"
 
 
 def recipe_seeds(scratch):

@@ -1,4 +1,5 @@
 /* One libFuzzer program for every parser. $FUZZ_TARGET says which. */
+#include "checkpoint/container/pickle/document.h"
 #include "checkpoint/container/tar/tar.h"
 #include "checkpoint/container/zip/zip.h"
 #include "checkpoint/format/torch/torch.h"
@@ -37,11 +38,33 @@ static Error *fuzz_folder(const Input *input) {
     return NULL;
 }
 
+/* What a document promises of its size and height must bound a walk over it. */
+static uint64_t walk_document(const Document *document, unsigned depth) {
+    require(depth + document->height <= MAX_NESTING);
+    uint64_t size = 1;
+    FOR_EACH (member, document->members) {
+        require(!member->key == (document->kind == DOCUMENT_LIST));
+        size += walk_document(member->value, depth + 1);
+    }
+    require(size <= document->size && size <= MAX_DOCUMENT_SIZE);
+    return size;
+}
+
+static Error *fuzz_yaml(const Input *input) {
+    const Document *root;
+    TRY(document_parse_yaml(input->arena, input->text, &root));
+    walk_document(root, 0);
+    return NULL;
+}
+
 static Error *rewrite_pickle(const Input *input, const Bytes *bytes, Text *out) {
     const Pickle *root;
     uint64_t offset = 0;
     TRY(pickle_read(input->arena, bytes, input->reading, &offset, &root));
     require(offset <= bytes->size);
+    const Document *document = pickle_to_document(input->arena, root);
+    if (document)
+        walk_document(document, 0);
     *out = (Text){.arena = input->arena};
     return pickle_write(root, NULL, NULL, out);
 }
@@ -133,6 +156,7 @@ static Error *run_target(void *input) {
                    {"pickle", fuzz_pickle},
                    {"zip", fuzz_zip},
                    {"tar", fuzz_tar},
+                   {"yaml", fuzz_yaml},
                    {"recipe", fuzz_recipe},
                    {"path", fuzz_view_path}};
     const char *name = getenv("FUZZ_TARGET");
