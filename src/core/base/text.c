@@ -59,10 +59,30 @@ void text_escaped(Text *text, const char *untrusted) {
     }
 }
 
+/* A terminal cannot show such bytes, so they could not be pasted. Octal, since some shells read on after \xNN. */
+static void add_escaped_word(Text *text, const char *word) {
+    text_add(text, "$'");
+    while (*word) {
+        size_t length = strchr("'\\", *word) ? 0 : utf8_printable(word);
+        text_append(text, word, length);
+        word += length;
+        if (!length)
+            text_format(text, "\\%03o", (unsigned char)*word++);
+    }
+    text_add(text, "'");
+}
+
 void text_shell_word(Text *text, const char *word) {
     static const char plain[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=@%:,./";
     if (*word && !word[strspn(word, plain)]) {
         text_add(text, word);
+        return;
+    }
+    const char *odd = word;
+    while (utf8_printable(odd))
+        odd += utf8_printable(odd);
+    if (*odd) {
+        add_escaped_word(text, word);
         return;
     }
     text_add(text, "'");

@@ -1,9 +1,11 @@
 /* Parsing with cJSON, after making the text into something that it reads safely. */
 #include "core/io/json.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <math.h>
 #include <pthread.h>
+#include <stdlib.h>
 #include <string.h>
 
 /* A node of cJSON's costs about 100 bytes, however short its text. */
@@ -39,19 +41,51 @@ static bool is_surrogate_at(Span text, size_t at, const char *second_digits) {
            text.start[at + 3] && strchr(second_digits, text.start[at + 3]);
 }
 
-/* Returns the place of the closing quote. Python writes lone surrogates, which cJSON refuses. */
-static size_t repair_string(Repair *repair, size_t at) {
+static bool is_pair_at(Span text, size_t at) {
+    return is_surrogate_at(text, at, "89abAB") && is_surrogate_at(text, at + 6, "cdefCDEF");
+}
+
+/* Of the \u that stands here. */
+static bool has_hex_digits(Span text, size_t at) {
+    for (size_t digit = at + 2; digit < at + 6; digit++)
+        if (digit >= text.length || !isxdigit((unsigned char)text.start[digit]))
+            return false;
+    return true;
+}
+
+/* Moves to the closing quote. Python writes lone surrogates, which cJSON refuses. cJSON would also end a string at a
+ * NUL, and take a malformed \u for one. */
+static Error *repair_string(Repair *repair, size_t *place) {
     Span text = repair->original;
-    for (at++; at < text.length && text.start[at] != '"'; at++) {
-        if (text.start[at] != '\\')
+    size_t at = *place + 1;
+    for (; at < text.length && text.start[at] != '"'; at++) {
+        if (text.start[at] && text.start[at] != '\\')
             continue;
-        if (is_surrogate_at(text, at, "89abAB") && is_surrogate_at(text, at + 6, "cdefCDEF"))
+        if (!text.start[at] || (stands_at(text, at, "\\u") && !has_hex_digits(text, at)))
+            return json_syntax_error(text, text.start + at);
+        if (is_pair_at(text, at))
             at += 6;
-        else if (is_surrogate_at(text, at, "89abcdefABCDEF"))
+        else if (is_surrogate_at(text, at, "89abcdefABCDEF") || stands_at(text, at, "\\u0000"))
             overwrite(repair, at, "\\ufffd");
         at++;
     }
-    return at;
+    *place = at;
+    return NULL;
+}
+
+Span json_restore_bytes(Arena *arena, Span text) {
+    Text restored = {.arena = arena};
+    for (size_t at = 0, length; at < text.length; at += length) {
+        length = text.start[at] != '\\' ? 1 : is_pair_at(text, at) ? 8 : min_u64(2, text.length - at);
+        if (is_surrogate_at(text, at, "cC") && has_hex_digits(text, at) && text.start[at + 4] >= '8') {
+            char digits[] = {text.start[at + 4], text.start[at + 5], '\0'};
+            text_repeat(&restored, (char)strtol(digits, NULL, 16), 1);
+            length = 6;
+        } else {
+            text_append(&restored, text.start + at, length);
+        }
+    }
+    return (Span){text_string(&restored), restored.length};
 }
 
 /* Every replacement has the length of what it replaces, so that positions in errors stay true. */
@@ -61,7 +95,7 @@ static Error *repair_text(Repair *repair) {
     for (size_t at = 0; at < text.length; at++) {
         char byte = text.start[at];
         if (byte == '"')
-            at = repair_string(repair, at);
+            TRY(repair_string(repair, &at));
         else if (byte == 'N' && stands_at(text, at, "NaN"))
             overwrite(repair, at, "\"\x01\"");
         else if (byte == 'I' && stands_at(text, at, "Infinity"))

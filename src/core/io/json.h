@@ -36,4 +36,8 @@ MUST_USE Error *json_remove_member(Arena *arena, Span object, const char *key, S
 MAKES_ERROR Error *json_syntax_error(Span text, const char *at);
 
 void json_quote(Text *text, const char *string);
+/* A byte that is not UTF-8 becomes \udc80 to \udcff, as in Python's os.fsdecode. The second undoes that in JSON text.
+ */
+void json_quote_path(Text *text, const char *path);
+Span json_restore_bytes(Arena *arena, Span text);
 void json_add_shape(Text *text, const uint64_t *shape, unsigned rank);

@@ -187,7 +187,7 @@ Error *json_remove_member(Arena *arena, Span object, const char *key, Span *edit
     return NULL;
 }
 
-void json_quote(Text *text, const char *string) {
+static void quote(Text *text, const char *string, bool keeps_bytes) {
     text_add(text, "\"");
     while (*string) {
         const char *start = string;
@@ -201,10 +201,18 @@ void json_quote(Text *text, const char *string) {
         if (*string == '"' || *string == '\\')
             text_format(text, "\\%c", *string);
         else
-            text_format(text, "\\u%04x", length ? code : 0xfffd);
+            text_format(text, "\\u%04x", length ? code : keeps_bytes ? 0xdc00U | (unsigned char)*string : 0xfffd);
         string += length ? length : 1;
     }
     text_add(text, "\"");
+}
+
+void json_quote(Text *text, const char *string) {
+    quote(text, string, false);
+}
+
+void json_quote_path(Text *text, const char *path) {
+    quote(text, path, true);
 }
 
 void json_add_shape(Text *text, const uint64_t *shape, unsigned rank) {

@@ -143,7 +143,9 @@ Error *cli_parse(Invocation *invocation, char **words) {
     for (bool options_ended = false; *parser.next;) {
         char **word = parser.next++;
         if (options_ended || **word != '-' || !(*word)[1]) {
-            VEC_PUSH(invocation->arena, &invocation->request.sources, *word);
+            /* So that a path is no option when it is printed in another command. */
+            const char *path = **word == '-' ? path_join(invocation->arena, ".", *word) : *word;
+            VEC_PUSH(invocation->arena, &invocation->request.sources, path);
         } else if (!string_equal(*word, "--")) {
             TRY((*word)[1] == '-' ? parse_long(&parser, *word + 2) : parse_letters(&parser, *word + 1));
             add_words(&head, word, parser.next);
