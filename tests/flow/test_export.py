@@ -206,7 +206,9 @@ def test_progress_shows_only_on_a_terminal(large, out):
     assert "% of" not in run("export", *large[0], out / "b").stderr
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGALRM, signal.SIGRTMIN]
+)
 def test_a_signal_leaves_nothing(slow, out, number):
     with paused_export(*slow, into=out / "avg.safetensors") as process:
         process.send_signal(number)
@@ -285,20 +287,19 @@ def test_parts_of_different_recipes_never_mix(large, out):
 
 @pytest.mark.parametrize("change", ["overwrite", "delete", "swap folder"])
 def test_parts_never_mix_old_and_new_chunks(tmp_path, out, change):
+    """The chunk that changes is not among the samples."""
     states = [{"w": np.full(4 << 20, value, "float32")} for value in (1, 3)]
-    stores = write_groups(tmp_path, states, 2, chunk=1 << 20)
-    spare = write_groups(tmp_path / "spare", states, 2, chunk=1 << 20)[1] / "w"
-    array = stores[0] / "w"
+    stores = write_groups(tmp_path, states, 2, chunk=1 << 16)
+    array, spare = stores[0] / "w", shutil.copytree(stores[0] / "w", tmp_path / "spare")
+    shutil.copy(stores[1] / "w/62", spare)
     run("export", "--part", "0/2", *stores, out / "avg")
     if change == "swap folder":
-        shutil.copy2(array / ".zarray", spare)
         array.rename(tmp_path / "old")
         spare.rename(array)
-    for chunk in array.glob("[0-9]*"):
-        if change == "overwrite":
-            chunk.write_bytes((spare / chunk.name).read_bytes())
-        elif change == "delete":
-            chunk.unlink()
+    elif change == "overwrite":
+        (array / "62").write_bytes((spare / "62").read_bytes())
+    else:
+        (array / "62").unlink()
     assert "chunks changed" in run("export", "--part", "1/2", *stores, out / "avg", status=1).stderr
     (parts,) = out.iterdir()
     shutil.rmtree(parts)

@@ -46,7 +46,7 @@ def test_the_inspection_folder_is_reached_but_not_listed(run, mount):
 def test_recipe_lists_final_sources_and_leaves_out_selection(run, mount):
     options = ["--last", 2, "--weights", "0.1,0.2", "--dtype", "float16", "--cache", "8M", "--threads", 2]
     recipe = mount(*options, "run", cwd=run.parent).recipe()
-    assert recipe["avgfs"] == 1
+    assert recipe["avgfs"] == 2
     assert [(source["path"], source["step"], source["weight"]) for source in recipe["sources"]] == [
         (str(run / "checkpoint-200"), 200, 0.1),
         (str(run / "checkpoint-300"), 300, 0.2),
@@ -128,8 +128,13 @@ def test_the_listed_order_is_final(saved, mount):
     assert_same(load(mount(write_json(saved, recipe))), average_states(STATES[::-1], [4, 2, 1]))
 
 
-def test_a_changed_time_warns(run, saved, mount):
-    quiet = mount(saved).stderr
+def test_a_changed_time_warns_where_a_recipe_has_no_samples(run, saved, mount):
+    recipe = json.loads(saved.read_text()) | {"avgfs": 1}
+    for path in run.glob("*/*"):
+        os.utime(path, (5, 5))
+    for source in recipe["sources"]:
+        source["fingerprint"] = source["fingerprint"].split(":")[0] + "@5.000000000"
+    quiet = mount(write_json(saved, recipe)).stderr
     os.utime(run / "checkpoint-200/model-00001-of-00002.safetensors", (4e9, 4e9))
     view = mount(saved)
     assert "warning" not in quiet.lower()
@@ -153,7 +158,7 @@ def test_a_source_that_is_gone_refuses(run, saved, refused):
 
 
 def test_a_later_recipe_version_refuses(saved, refused):
-    refused(write_json(saved, json.loads(saved.read_text()) | {"avgfs": 2}), says=[saved.name, "version"])
+    refused(write_json(saved, json.loads(saved.read_text()) | {"avgfs": 3}), says=[saved.name, "version"])
 
 
 def test_a_recipe_of_version_1_still_opens(tmp_path, mount):

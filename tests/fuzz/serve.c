@@ -51,7 +51,7 @@ static void check_descriptions(const View *view) {
     view_describe(view, &text);
     view_describe_warnings(view, &text);
     view_tensor_table(view, &text);
-    view_recipe_json(view, &text);
+    error_free(view_recipe_json(view, &text));
     require(!strchr(text_string(&text), '\033'));
 }
 

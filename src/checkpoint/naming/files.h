@@ -50,6 +50,8 @@ typedef enum {
     NAME_BARE_AVERAGE, /* one, even where the others form no series */
     NAME_ROLLING,      /* beside numbered checkpoints: the file that each save replaces */
     NAME_START,        /* beside numbered checkpoints: the weights that the run began with */
+    /* Asked of an export's destination, in lower case. */
+    NAME_FILE_ENDING, /* that no one would give a folder */
 } NameKind;
 
 bool name_is(const char *name, NameKind kind);

@@ -129,12 +129,19 @@ void file_init(File *file, Pooled *folder, const char *path, const char *name, c
     *file = (File){.bytes = {&file_ops, (uint64_t)status->st_size, name},
                    .pooled = {-1, folder, path, name, status->st_dev, status->st_ino},
                    .modified_ns = time_to_ns(status->st_mtim),
+                   .readers = readers_of(status),
                    .storage = storage};
 }
 
 void bytes_hold(const Bytes *bytes) {
     if (bytes->ops == &file_ops)
         error_free(file_read_at((File *)bytes, 0, 0, NULL));
+}
+
+bool bytes_readers(const Bytes *bytes, Readers *readers) {
+    if (bytes->ops == &file_ops)
+        *readers = ((const File *)bytes)->readers;
+    return bytes->ops == &file_ops;
 }
 
 void file_close(File *file) {

@@ -4,11 +4,13 @@
 #include "core/io/descriptors.h"
 #include "core/io/fetch.h"
 #include "core/io/filesystems.h"
+#include "core/io/store.h"
 
 typedef struct {
     Bytes bytes;
     Pooled pooled;
     int64_t modified_ns;
+    Readers readers;
     StorageKind storage;
     void *visitor; /* the store, if the file lives only for one visit */
     _Atomic(uint8_t *) mapping;

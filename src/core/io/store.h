@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/io/bytes.h"
+#include "core/io/readers.h"
 
 typedef struct Store Store;
 
@@ -41,6 +42,8 @@ const char *store_name(const Store *store, Arena *arena, const char *path);
 typedef struct {
     uint64_t size;
     int64_t newest_ns;
+    uint64_t versions; /* a hash of each one's path, size and time */
+    Readers file_readers, folder_readers;
     bool is_public; /* anyone may reach and read them all */
     bool is_remote; /* one lies on network storage */
 } StoreFacts;
@@ -61,6 +64,8 @@ typedef struct {
 
 MUST_USE Error *store_on_disk(Arena *arena, const char *folder, StoreRules rules, Store **store);
 StoreFacts store_facts(const Store *store);
+/* False unless the bytes are a whole file on disk. */
+bool bytes_readers(const Bytes *bytes, Readers *readers);
 /* Files are stamped by a coarse clock. After this, any change is stamped later than the stores that are open. */
 void store_wait_for_clock(void);
 

@@ -5,6 +5,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <isa-l/crc64.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
@@ -42,18 +43,19 @@ static bool leads_back(Arena *arena, const char *folder, const char *name) {
 }
 
 /* -1 with errno set. */
-static int open_folder(int top, const char *folder) {
+static int open_folder(int top, const char *folder, Readers *readers) {
     int descriptor = openat(top, *folder ? folder : ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     /* A client keeps a listing for as long as it believes the folder unchanged. */
-    if (descriptor >= 0)
-        disk_stat(descriptor, "", 0, &(struct stat){0});
+    struct stat status;
+    if (descriptor >= 0 && !disk_stat(descriptor, "", 0, &status))
+        *readers = readers_of_both(*readers, readers_of(&status));
     return descriptor;
 }
 
 static Error *open_stream(Disk *disk, const char *folder, const char *name, DIR **stream) {
     int top;
     TRY(pooled_take(&disk->top, &top));
-    int descriptor = open_folder(top, folder);
+    int descriptor = open_folder(top, folder, &disk->store.facts.folder_readers);
     *stream = descriptor < 0 ? NULL : fdopendir(descriptor);
     Error *error = *stream ? NULL : error_system("%s: cannot list", name);
     if (error && descriptor >= 0)
@@ -161,6 +163,13 @@ static Error *opening_run(Opening *opening) {
     return NULL;
 }
 
+/* The same in every process, which hash_bytes is not. */
+static uint64_t hash_version(const char *path, const File *file) {
+    const uint64_t facts[] = {file->bytes.size, (uint64_t)file->modified_ns};
+    uint64_t hash = crc64_ecma_refl(0, (const uint8_t *)facts, sizeof facts);
+    return crc64_ecma_refl(hash, (const uint8_t *)path, strlen(path));
+}
+
 static Error *open_file(Store *store, const char *path, bool holds, const Bytes **bytes) {
     Disk *disk = (Disk *)store;
     Opening *opening = map_get(&disk->expected, path);
@@ -177,6 +186,8 @@ static Error *open_file(Store *store, const char *path, bool holds, const Bytes 
     store->facts.size += file->bytes.size;
     if (file->modified_ns > store->facts.newest_ns)
         store->facts.newest_ns = file->modified_ns;
+    store->facts.versions += hash_version(path, file);
+    store->facts.file_readers = readers_of_both(store->facts.file_readers, file->readers);
     store->facts.is_public &= opening->is_public;
     store->facts.is_remote |= file->storage == STORAGE_REMOTE;
     *bytes = &file->bytes;

@@ -43,10 +43,12 @@ static Error *check_recipe(Arena *arena, const Export *export) {
     struct stat status;
     if (lstat(path, &status))
         return errno == ENOENT ? NULL : error_system("%s", path);
-    if (string_equal(earlier, export->recipe))
-        return NULL;
-    if (holds_source(arena, export, path))
-        return error_new("its recipe would replace the source %s\nChoose another DEST.", path);
+    if (holds_source(arena, export, path) && !export->repeats_own_recipe) {
+        const char *recipe;
+        TRY(export_recipe(arena, export, &recipe));
+        if (!string_equal(earlier, recipe))
+            return error_new("its recipe would replace the source %s\nChoose another DEST.", path);
+    }
     /* One that avgfs wrote is left over from an export that has been deleted. */
     if (!earlier_wrote_recipe(earlier))
         return error_new("its recipe would replace %s, which avgfs did not write\nChoose another DEST.", path);
@@ -62,6 +64,8 @@ static Error *check_destination(Arena *arena, const Export *export, bool *replac
     const char *path = export->destination;
     struct stat status, parent;
     *replaces = false;
+    /* So that a network filesystem forgets which names were absent. */
+    disk_stat(AT_FDCWD, path_folder(arena, path), 0, &parent);
     if (lstat(path, &status))
         return errno == ENOENT ? check_recipe(arena, export) : error_system("cannot reach it");
     if (holds_source(arena, export, path))
@@ -88,9 +92,10 @@ Error *destination_check(Arena *arena, const Export *export) {
     return check_destination(arena, export, &replaces);
 }
 
-bool destination_is_current(Arena *arena, const Export *export) {
+bool destination_is_current(Arena *arena, const Export *export, const char *recipe) {
+    disk_stat(AT_FDCWD, path_folder(arena, export->destination), 0, &(struct stat){0});
     return !access(export->destination, F_OK) && !is_empty_folder(arena, export->destination) &&
-           string_equal(read_earlier_recipe(arena, export), export->recipe);
+           string_equal(read_earlier_recipe(arena, export), recipe);
 }
 
 /* Network filesystems cannot swap two names; there a folder's name is absent for a moment. */
@@ -107,18 +112,41 @@ static bool replace(const char *staged, const char *destination, const char *asi
     return false;
 }
 
-Error *destination_publish(Arena *arena, const Export *export, const char *staging) {
+/* A folder that takes another's place keeps its mode and group. A file is open to no more than the one before it. */
+static Error *keep_mode(const char *staged, const char *destination) {
+    struct stat before, own;
+    if (stat(destination, &before) || stat(staged, &own))
+        return NULL;
+    mode_t mode = S_ISDIR(before.st_mode) && S_ISDIR(own.st_mode) ? before.st_mode & ALLPERMS
+                                                                  : own.st_mode & (before.st_mode | S_IRWXU) & ALLPERMS;
+    if (S_ISDIR(own.st_mode) && own.st_gid != before.st_gid && chown(staged, (uid_t)-1, before.st_gid))
+        mode &= ~(mode_t)S_IRWXG | (mode & S_IRWXO) << 3;
+    return mode == (own.st_mode & ALLPERMS) || !chmod(staged, mode) ? NULL : error_system("cannot keep its mode");
+}
+
+/* The recipe marks the destination as an export, so it is never there without one. */
+static bool create(const char *data, const char *destination, const char *recipe, const char *recipe_place) {
+    if (rename(recipe, recipe_place))
+        return false;
+    if (!rename(data, destination))
+        return true;
+    int number = errno;
+    rename(recipe_place, recipe);
+    errno = number;
+    return false;
+}
+
+Error *destination_publish(Arena *arena, const Export *export, const char *recipe, const char *staging) {
     /* Much time may have passed since the first check. */
     bool replaces;
     TRY(check_destination(arena, export, &replaces));
-    const char *data = path_join(arena, staging, STAGED_DATA), *recipe = path_join(arena, staging, STAGED_RECIPE);
-    TRY(disk_write(AT_FDCWD, recipe, export->recipe, strlen(export->recipe)));
-    earlier_stamp(data, recipe, export->recipe);
-    /* The recipe marks the destination as an export, so it is never there without one. */
-    bool moved = replaces ? replace(data, export->destination, path_join(arena, staging, "replaced")) &&
-                                !rename(recipe, recipe_path(arena, export))
-                          : !rename(recipe, recipe_path(arena, export)) && !rename(data, export->destination);
-    if (!moved)
-        return error_system("cannot move it into place");
-    return disk_sync(AT_FDCWD, path_folder(arena, export->destination));
+    const char *destination = export->destination, *data = path_join(arena, staging, STAGED_DATA),
+               *staged_recipe = path_join(arena, staging, STAGED_RECIPE), *place = recipe_path(arena, export),
+               *aside = path_join(arena, staging, "replaced"), *folder = path_folder(arena, destination);
+    TRY(disk_write(AT_FDCWD, staged_recipe, recipe, strlen(recipe)));
+    TRY(keep_mode(data, destination));
+    earlier_stamp(data, staged_recipe, recipe);
+    bool moved = replaces ? replace(data, destination, aside) && !rename(staged_recipe, place)
+                          : create(data, destination, staged_recipe, place);
+    return moved ? disk_sync(AT_FDCWD, folder) : error_system("cannot move it into place");
 }

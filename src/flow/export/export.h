@@ -4,8 +4,6 @@
 #include "core/io/store.h"
 #include "flow/session/session.h"
 
-#include <signal.h>
-
 #define RECIPE_SUFFIX ".recipe.json"
 /* Inside a staging folder. */
 #define STAGED_DATA "data"
@@ -14,15 +12,15 @@
 typedef struct {
     View *view;
     const char *destination; /* absolute */
-    const char *recipe;      /* its text */
     Strings sources;         /* never replaced */
     Strings typed_sources;   /* likewise, as the user named them */
     bool is_file, force;
+    bool repeats_own_recipe;       /* the source is DEST.recipe.json, and no option changes it */
     uint64_t part, part_count;     /* the count is 0 for a whole export */
     const VisitTimes *visit_times; /* of the view's sources */
     size_t threads;
-    sigset_t stop_signals; /* blocked by the caller; the export gives up when one is pending */
-    /* May be NULL. Called on the caller's thread. */
+    /* Either may be NULL. They are called on the caller's thread, every few MiB. */
+    bool (*is_cancelled)(void *context);
     void (*show_progress)(void *context, uint64_t done, uint64_t total);
     void *context;
 } Export;
@@ -33,11 +31,15 @@ typedef struct {
     bool was_complete, had_share; /* the destination or this part was there, and was not written again */
 } ExportResult;
 
-/* Before the session opens: sets the destination, and fits the request to what its extension implies. */
-MUST_USE Error *export_prepare(Arena *arena, const char *destination, SessionRequest *request, Export *export);
-/* Before session_start. The view must outlive the export. */
-void export_choose_view(Arena *arena, Session *session, const SessionRequest *request, View *view, Export *export);
+/* Fits the request to what the destination's extension implies, opens its session, and fills in the export. The caller
+ * releases export->view and closes the session, after a failure too. */
+MUST_USE Error *export_open(Arena *arena, const char *destination, SessionRequest *request, Session **session,
+                            Export *export);
 MUST_USE Error *export_run(Arena *arena, const Export *export, ExportResult *result);
+
+MUST_USE Error *export_check_cancelled(const Export *export);
+/* The text for DEST.recipe.json. The first call samples the sources. */
+MUST_USE Error *export_recipe(Arena *arena, const Export *export, const char **recipe);
 
 /* The files of an export, cut into units of work. Every part derives the same manifest. */
 typedef struct {
@@ -46,7 +48,8 @@ typedef struct {
     uint64_t size;
     uint64_t position; /* in the work of all files, by which parts are shared out */
     uint64_t first_unit, first_crc;
-    bool is_folder, is_private;
+    bool is_folder;
+    Readers readers;
 } ManifestItem;
 
 typedef struct {
@@ -79,6 +82,7 @@ MUST_USE Error *earlier_check_files(const char *destination, const char *recipe_
 /* Refuses a destination that may not be written or replaced. */
 MUST_USE Error *destination_check(Arena *arena, const Export *export);
 /* Whether it exists, and was exported from this very recipe. */
-bool destination_is_current(Arena *arena, const Export *export);
-/* Moves the staged data and recipe into place. What they replace is left in the staging folder. */
-MUST_USE Error *destination_publish(Arena *arena, const Export *export, const char *staging);
+bool destination_is_current(Arena *arena, const Export *export, const char *recipe);
+/* Moves the staged data and recipe into place. What they replace is left in the staging folder.
+ * The caller sees to it that no other export does so at the same time. */
+MUST_USE Error *destination_publish(Arena *arena, const Export *export, const char *recipe, const char *staging);

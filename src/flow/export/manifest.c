@@ -20,6 +20,7 @@ typedef struct {
     Manifest *manifest;
     const Export *export;
     int staging;
+    gid_t group; /* that new files get */
     uint64_t first_unit, end_unit;
     atomic_uint_fast64_t next_unit, bytes_done;
     _Atomic(Error *) error;
@@ -47,7 +48,7 @@ static Error *add_item(Arena *arena, Manifest *manifest, View *view, Node node, 
                          .first_unit = manifest->unit_count,
                          .first_crc = manifest->crc_count,
                          .is_folder = info.is_folder,
-                         .is_private = info.is_private};
+                         .readers = info.readers};
     VEC_PUSH(arena, &manifest->items, item);
     if (!info.is_folder) {
         if (!checked_add(manifest->work, item.size + FILE_WORK, &manifest->work))
@@ -147,8 +148,8 @@ static Error *write_unit(Share *share, uint64_t unit) {
     View *view = share->export->view;
     const ManifestItem *item = item_of_unit(share->manifest, unit);
     uint64_t index = unit - item->first_unit, start = index * UNIT_BYTES, end = min_u64(start + UNIT_BYTES, item->size);
-    int file =
-        openat(share->staging, item->path, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, item->is_private ? 0600 : 0666);
+    int file = openat(share->staging, item->path, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC,
+                      0666 & readers_mask(item->readers, share->group));
     if (file < 0)
         return error_system("cannot create %s", item->path);
     UnitWriter writer = {.file = file, .offset = start};
@@ -171,13 +172,11 @@ static Error *write_unit(Share *share, uint64_t unit) {
     return error;
 }
 
-static Error *check_not_stopped(const Export *export) {
-    sigset_t pending;
-    sigpending(&pending);
-    for (int number = 1; number < NSIG; number++)
-        if (sigismember(&pending, number) == 1 && sigismember(&export->stop_signals, number) == 1)
-            return error_because(CAUSE_CANCELLED, "interrupted");
-    return NULL;
+/* Keeps the first error, which stops every writer. */
+static void fail(Share *share, Error *error) {
+    Error *none = NULL;
+    if (error && !atomic_compare_exchange_strong(&share->error, &none, error))
+        error_free(error);
 }
 
 /* False when there is no more to do. */
@@ -185,11 +184,7 @@ static bool write_next_unit(Share *share) {
     uint64_t unit = atomic_fetch_add(&share->next_unit, 1);
     if (unit >= share->end_unit || atomic_load(&share->error))
         return false;
-    Error *error = check_not_stopped(share->export), *none = NULL;
-    if (!error)
-        error = write_unit(share, unit);
-    if (error && !atomic_compare_exchange_strong(&share->error, &none, error))
-        error_free(error);
+    fail(share, write_unit(share, unit));
     return true;
 }
 
@@ -217,9 +212,11 @@ static Error *write_units(Share *share) {
     size_t count = 0, wanted = min_u64(min_u64(export->threads, MAX_WRITERS), share->end_unit - share->first_unit);
     while (count + 1 < wanted && !pthread_create(&threads[count], NULL, run_writer, share))
         count++;
-    while (write_next_unit(share))
+    while (write_next_unit(share)) {
         if (export->show_progress)
             export->show_progress(export->context, atomic_load(&share->bytes_done), total);
+        fail(share, export_check_cancelled(export));
+    }
     while (count)
         pthread_join(threads[--count], NULL);
     return atomic_load(&share->error);
@@ -227,20 +224,25 @@ static Error *write_units(Share *share) {
 
 Error *manifest_write_share(Manifest *manifest, const Export *export, int staging) {
     uint64_t part_count = max_u64(export->part_count, 1), from, to;
+    struct stat status;
+    if (fstat(staging, &status))
+        return error_system("cannot look at the hidden folder");
     Share share = {.manifest = manifest,
                    .export = export,
                    .staging = staging,
+                   .group = status.st_gid,
                    .first_unit = first_unit_of_part(manifest, export->part, part_count),
                    .end_unit = first_unit_of_part(manifest, export->part + 1, part_count)};
     atomic_store(&share.next_unit, share.first_unit);
     FOR_EACH (item, manifest->items)
-        if (item->is_folder && mkdirat(staging, item->path, item->is_private ? 0700 : 0777) && errno != EEXIST)
+        if (item->is_folder && mkdirat(staging, item->path, readers_mask(item->readers, share.group)) &&
+            errno != EEXIST)
             return error_system("cannot create %s", item->path);
     TRY(write_units(&share));
     FOR_EACH (item, manifest->items)
         if (item->is_folder || clip_to_share(&share, item, &from, &to)) {
             TRY(disk_sync(staging, item->path));
-            TRY(check_not_stopped(export));
+            TRY(export_check_cancelled(export));
         }
     return NULL;
 }

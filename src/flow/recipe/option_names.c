@@ -67,5 +67,6 @@ Error *options_from_path(Arena *arena, const char *name, Options *options) {
     char *rest = arena_string(arena, name + 1);
     for (char *item; (item = strsep(&rest, "@"));)
         TRY(set_from_path(arena, item, options));
+    options->weighting.is_from_path = true;
     return NULL;
 }

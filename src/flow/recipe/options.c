@@ -60,6 +60,11 @@ PARSER(parse_positive) {
     return string_to_count(value, count) && *count > 0;
 }
 
+PARSER(parse_template) {
+    options->template = -1;
+    return string_equal(value, "newest") || string_to_count(value, &options->template);
+}
+
 PARSER(parse_threads) {
     return string_to_count(value, &options->threads) && options->threads > 0 && options->threads <= 1024;
 }
@@ -229,22 +234,28 @@ static const Row rows[OPTION_COUNT] = {
         parse_text, 0, "a key"},
     [OPTION_BARE] = {{"bare", NULL, "show only the first root, as a flat state dict", 0},
         parse_flag, AT(bare), FLAG},
-    [OPTION_TRAIN_STATE] = {{"train-state", "keep|hide", "optimiser, scheduler and RNG state; never averaged", 0},
+    [OPTION_TRAIN_STATE] = {{"train-state", "keep|hide", "optimiser, scheduler and RNG state; never averaged",
+        OPTION_NO_DEFAULT},
         parse_second_choice, AT(hide_train_state), NULL},
-    [OPTION_TEMPLATE] = {{"template", "N", "the selected source, from 0, that supplies all else (default: newest)", 0},
-        parse_count, AT(template), COUNT},
-    [OPTION_FORMAT] = {{"format", "safetensors|torch|zarr2|zarr3|nemo", "the format shown (default: the template's)", 0},
+    [OPTION_TEMPLATE] = {{"template", "N|newest", "the selected source, from 0, that supplies all else (default: newest)",
+        OPTION_NO_DEFAULT},
+        parse_template, 0, COUNT ", or newest"},
+    [OPTION_FORMAT] = {{"format", "safetensors|torch|zarr2|zarr3|nemo", "the format shown (default: the template's)",
+        OPTION_NO_DEFAULT},
         parse_word, AT(format), NULL},
-    [OPTION_DTYPE] = {{"dtype", "float64|float32|float16|bfloat16", "for float tensors; also fp32, fp16, bf16", 0},
+    [OPTION_DTYPE] = {{"dtype", "float64|float32|float16|bfloat16", "for float tensors; also fp32, fp16, bf16",
+        OPTION_NO_DEFAULT},
         parse_dtype, 0, NULL},
-    [OPTION_SHARD_SIZE] = {{"shard-size", "SIZE|layer", "the largest weight file", 0},
+    [OPTION_SHARD_SIZE] = {{"shard-size", "SIZE|layer", "the largest weight file",
+        OPTION_NO_DEFAULT},
         parse_shard_size, AT(shard_size), "a size such as 500M or 5G, or layer"},
     [OPTION_NAME] = {{"name", "STEM", "the name of a single file (default: averaged)", 0},
         parse_name, 0, "a file name with no \"/\" that does not start with \".\" or \"@\""},
     [OPTION_ASSETS] = {{"assets", "PATH", "a config, folder or .nemo whose non-weight files join the view",
         OPTION_REPEATS | OPTION_NAMES_FILE},
         parse_text, 0, "a path"},
-    [OPTION_LAYOUT] = {{"layout", "megatron|bloom", "show a DeepSpeed checkpoint in this layout", 0},
+    [OPTION_LAYOUT] = {{"layout", "megatron|bloom", "show a DeepSpeed checkpoint in this layout",
+        OPTION_NO_DEFAULT},
         parse_word, AT(layout), NULL},
     [OPTION_TP] = {{"tp", "N", "the tensor-parallel degree", 0},
         parse_positive, AT(tp), POSITIVE},
@@ -271,6 +282,18 @@ static const Row rows[OPTION_COUNT] = {
 
 const OptionInfo *option_info(OptionId id) {
     return &rows[id].info;
+}
+
+const char *option_default(Arena *arena, OptionId id) {
+    const OptionInfo *info = option_info(id);
+    if (!info->argument)
+        return "false";
+    if (id == OPTION_NAME)
+        return "averaged";
+    const char *bar = strchr(info->argument, '|');
+    if (!bar || info->flags & (OPTION_NO_DEFAULT | OPTION_REPEATS | OPTION_SELECTS))
+        return NULL;
+    return arena_substring(arena, info->argument, (size_t)(bar - info->argument));
 }
 
 static Error *apply(Arena *arena, Options *options, OptionId id, const char *value) {
@@ -300,6 +323,17 @@ Error *options_set(Arena *arena, Options *options, OptionId id, const char *valu
     return apply(arena, options, id, value);
 }
 
+static bool changes_weights(const Options *overrides, bool has_list) {
+    bool changes = false;
+    for (OptionId id = 0; id < OPTION_COUNT; id++) {
+        /* What merely narrows a selection leaves a list as it was, or is refused for the list's length. */
+        bool counts = has_list ? is_selector(id) || id == OPTION_WEIGHTS
+                               : rows[id].info.flags & OPTION_SELECTS && id != OPTION_NO_NORMALIZE;
+        changes |= counts && options_has(overrides, id);
+    }
+    return changes;
+}
+
 Error *options_merge(Arena *arena, const Options *base, const Options *overrides, Options *merged) {
     bool selects = false;
     for (OptionId id = OPTION_LAST; is_selector(id); id++)
@@ -310,9 +344,12 @@ Error *options_merge(Arena *arena, const Options *base, const Options *overrides
         const Options *from = options_has(overrides, id) || (selects && is_dropped) ? overrides : base;
         FOR_EACH (value, from->given[id])
             TRY(apply(arena, &result, id, *value));
-        if (id == OPTION_WEIGHTS)
-            result.weighting.divisor = from->weighting.divisor;
     }
+    if (!changes_weights(overrides, base->weighting.kind == WEIGHTS_LIST)) {
+        result.weighting.divisor = base->weighting.divisor;
+        result.weighting.is_fixed = base->weighting.is_fixed;
+    }
+    result.weighting.is_from_path = (options_has(overrides, OPTION_WEIGHTS) ? overrides : base)->weighting.is_from_path;
     *merged = result;
     return NULL;
 }

@@ -51,6 +51,8 @@ enum {
     OPTION_REPEATS = 2,
     OPTION_NAMES_FILE = 4, /* not accepted in a view path, nor is the next */
     OPTION_MOUNT_WIDE = 8,
+    /* Without it the sources decide. Any other option with choices has the first as its default. */
+    OPTION_NO_DEFAULT = 16,
 };
 
 typedef struct {
@@ -73,7 +75,9 @@ typedef struct {
     Numbers list;
     double decay;
     WsmCurve curve;
-    double divisor; /* a recipe's own, for its list; 0 for the usual one */
+    double divisor;    /* a recipe's own, for its list; 0 for the usual one */
+    bool is_fixed;     /* that divisor holds also for a tensor that some sources lack */
+    bool is_from_path; /* so nothing has yet checked a list against the order in which sources were typed */
 } Weighting;
 
 /* {0} gives no option. A field is 0 or NULL unless its option was given. */
@@ -89,7 +93,7 @@ typedef struct {
     bool missing_present, resized_present, bare, hide_train_state;
     bool allow_non_finite, dequantize;
     LoraMode lora;
-    int64_t template;
+    int64_t template; /* -1 for the newest */
     const char *format, *name, *layout, *cpu;
     DType dtype;
     uint64_t shard_size, cache;
@@ -102,11 +106,14 @@ static inline bool options_has(const Options *options, OptionId id) {
 }
 
 const OptionInfo *option_info(OptionId id);
+/* The value that means the same as leaving the option out, or NULL if there is none. */
+const char *option_default(Arena *arena, OptionId id);
 /* An unknown name is a usage error that suggests the nearest. "_" may stand for "-". */
 MUST_USE Error *option_find(const char *name, OptionId *id);
 /* value is NULL for a flag, or "true" or "false". It is copied. */
 MUST_USE Error *options_set(Arena *arena, Options *options, OptionId id, const char *value);
-/* base with overrides on top. last, steps, pick and best replace one another, and drop an inherited list of weights. */
+/* base with overrides on top. last, steps, pick and best replace one another, and drop an inherited list of weights.
+ * A recipe's divisor goes with the weights, or the selection, that it was meant for. */
 MUST_USE Error *options_merge(Arena *arena, const Options *base, const Options *overrides, Options *merged);
 /* One folder name such as "@last:5@weights:ema:0.9". */
 MUST_USE Error *options_from_path(Arena *arena, const char *name, Options *options);

@@ -57,11 +57,15 @@ static Error *check_typed_order(Arena *arena, const SourceSet *set, const Candid
         error_usage("a list of weights follows recipe order, which is by step, but the sources were given in "
                     "another order.\nIf the weights follow the order that you gave, they become: %s",
                     weights_in_recipe_order(arena, chosen, weights));
+    if (!command)
+        return error_hint(error, "To give weights in a path, mount the sources in recipe order, or their run folder.");
     Text sources = {.arena = arena};
     FOR_EACH (candidate, set->candidates) {
-        text_add(&sources, " ");
+        text_add(&sources, *candidate->label == '-' ? " ./" : " ");
         text_shell_word(&sources, candidate->label);
     }
+    if (sources.length > LONGEST_COMMAND / 2)
+        return error_hint(error, "Give the sources in recipe order, or as a run folder or a quoted glob.");
     if (command->is_recipe || !command->head)
         return error_hint(error, "Give each source in the recipe its own \"weight\", or list them in this order:\n %s",
                           sources.data);
@@ -91,7 +95,7 @@ static Error *settle_divisor(Recipe *recipe) {
     }
     const Options *options = &recipe->options;
     double own = options_has(options, OPTION_NO_NORMALIZE) ? 0 : options->weighting.divisor;
-    recipe->has_fixed_divisor = options->no_normalize || (own != 0 && own != sum);
+    recipe->has_fixed_divisor = options->no_normalize || (own != 0 && (own != sum || options->weighting.is_fixed));
     recipe->divisor = options->no_normalize ? 1 : own != 0 ? own : sum;
     if (!isfinite(magnitude))
         return error_usage("the weights are too large to add up");
@@ -114,9 +118,10 @@ Error *recipe_make(Arena *arena, const Selection *selection, const Options *opti
     if (weighting->kind == WEIGHTS_LIST && weighting->list.count != chosen.count)
         return error_usage("there are %zu weights for %zu selected sources; give one for each", weighting->list.count,
                            chosen.count);
-    if (weighting->kind == WEIGHTS_LIST && command)
+    if (weighting->kind == WEIGHTS_LIST && (command || weighting->is_from_path))
         TRY(check_typed_order(arena, selection->set, &chosen, &weighting->list, command));
-    uint64_t template = options_has(options, OPTION_TEMPLATE) ? (uint64_t)options->template : chosen.count - 1;
+    bool is_numbered = options_has(options, OPTION_TEMPLATE) && options->template >= 0;
+    uint64_t template = is_numbered ? (uint64_t)options->template : chosen.count - 1;
     if (template >= chosen.count)
         return error_usage("there is no template %" PRIu64 ": %zu sources are selected, counted from 0", template,
                            chosen.count);

@@ -25,7 +25,12 @@ typedef struct {
 MUST_USE Error *recipe_make(Arena *arena, const Selection *selection, const Options *options, const Command *command,
                             Recipe *recipe);
 
+enum { RECIPE_VERSION = 2 };
+
 bool recipe_file_recognise(const char *path);
 MUST_USE Error *recipe_file_parse(Arena *arena, Span text, const char *folder, Search *search, Options *options);
 MUST_USE Error *recipe_file_read(Arena *arena, const char *path, Search *search, Options *options);
-void recipe_file_write(const Recipe *recipe, Text *text);
+/* Reads samples of the sources. The text's arena takes scratch memory too. */
+MUST_USE Error *recipe_file_write(const Recipe *recipe, const Catalog *assets, Cache *cache, Text *text);
+/* Adds the options that make a recipe of an earlier version give what it gave then. */
+MUST_USE Error *recipe_migrate(Arena *arena, int version, Options *options);

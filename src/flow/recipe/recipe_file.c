@@ -1,6 +1,4 @@
-/* Recipes as JSON. Version 1:
- *
- *     {"avgfs": 1, "sources": [{"path", "step", "weight", "fingerprint"}, ...], "divisor": 4, "options": {...}} */
+/* Reading recipes, saved or written by hand. avgfs-recipe(5) describes them. */
 #include "flow/recipe/recipe.h"
 
 #include <fcntl.h>
@@ -10,8 +8,6 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
-
-enum { RECIPE_VERSION = 1 };
 
 bool recipe_file_recognise(const char *path) {
     char head[64] = {0};
@@ -146,17 +142,37 @@ static Error *settle_weights(Parser *parser, const cJSON *divisor) {
         return NULL;
     if (!cJSON_IsNumber(divisor) || !isfinite(divisor->valuedouble) || divisor->valuedouble == 0)
         return error_new("\"divisor\" must be a number other than 0");
-    parser->options->weighting.divisor = divisor->valuedouble;
+    Options *options = parser->options;
+    options->weighting.divisor = divisor->valuedouble;
+    /* Beside a saved divisor, no-normalize only says more about it, and must go when that goes. */
+    if (parser->weight_count && options->no_normalize && divisor->valuedouble == 1) {
+        options->weighting.is_fixed = true;
+        options->no_normalize = false;
+        options->given[OPTION_NO_NORMALIZE] = (Strings){0};
+    }
+    return NULL;
+}
+
+/* A recipe with no version gets today's defaults. */
+static Error *parse_version(Arena *arena, const cJSON *item, int *version) {
+    const char *text = item ? scalar_text(arena, item) : NULL;
+    int64_t number = RECIPE_VERSION;
+    if (item && (!text || !string_to_count(text, &number) || number < 1))
+        return error_new("\"avgfs\" must be the recipe's version, such as %d", RECIPE_VERSION);
+    if (number > RECIPE_VERSION)
+        return error_new("this avgfs reads recipes up to version %d; a later version needs a later avgfs",
+                         RECIPE_VERSION);
+    *version = (int)number;
     return NULL;
 }
 
 Error *recipe_file_parse(Arena *arena, Span text, const char *folder, Search *search, Options *options) {
     Parser parser = {arena, folder, search, options, {.arena = arena}, 0};
     const cJSON *root, *item;
-    TRY(json_parse(arena, text, &root));
-    const cJSON *version = json_get(root, "avgfs"), *sources = json_get(root, "sources");
-    if (version && !string_equal(scalar_text(arena, version), "1"))
-        return error_new("this avgfs reads recipe version %d; a later version needs a later avgfs", RECIPE_VERSION);
+    TRY(json_parse(arena, json_restore_bytes(arena, text), &root));
+    const cJSON *sources = json_get(root, "sources"), *assets = json_get(root, "assets-fingerprint");
+    int version = 0;
+    TRY(parse_version(arena, json_get(root, "avgfs"), &version));
     if (!sources || !cJSON_IsArray(sources) || !sources->child)
         return error_new("not a recipe: it needs a list of \"sources\", each with a \"path\"");
     TRY(check_keys_differ(root));
@@ -168,9 +184,13 @@ Error *recipe_file_parse(Arena *arena, Span text, const char *folder, Search *se
     cJSON_ArrayForEach (item, given)
         TRY(parse_option(&parser, item));
     cJSON_ArrayForEach (item, root) {
-        if (!string_matches(item->string, "avgfs sources divisor options"))
+        if (!string_matches(item->string, "avgfs sources divisor assets-fingerprint options"))
             TRY(parse_option(&parser, item));
     }
+    if (assets && !cJSON_IsNull(assets) && !cJSON_IsString(assets))
+        return error_new("\"assets-fingerprint\" is not valid");
+    search->assets_fingerprint = options_has(options, OPTION_ASSETS) && assets ? assets->valuestring : NULL;
+    TRY(recipe_migrate(arena, version, options));
     return settle_weights(&parser, json_get(root, "divisor"));
 }
 
@@ -189,65 +209,4 @@ Error *recipe_file_read(Arena *arena, const char *path, Search *search, Options 
     TRY(bytes_load(scratch, bytes, reading, MAX_JSON_BYTES, &text));
     TRY_IN(recipe_file_parse(arena, (Span){text, bytes->size}, folder, search, options), "%s", path);
     return NULL;
-}
-
-static void write_value(Text *text, OptionId id, const char *value) {
-    const char *argument = option_info(id)->argument;
-    int64_t number;
-    if (!argument)
-        text_add(text, value);
-    else if (string_equal(argument, "N") && string_to_count(value, &number))
-        text_format(text, "%" PRId64, number);
-    else
-        json_quote(text, value);
-}
-
-static void write_option(Text *text, OptionId id, const Strings *values, bool *is_first) {
-    bool repeats = option_info(id)->flags & OPTION_REPEATS;
-    text_format(text, "%s\n    \"%s\": %s", *is_first ? "" : ",", option_info(id)->name, repeats ? "[" : "");
-    FOR_EACH (value, *values) {
-        text_add(text, value == values->items ? "" : ", ");
-        write_value(text, id, *value);
-    }
-    text_add(text, repeats ? "]" : "");
-    *is_first = false;
-}
-
-static void write_options(const Recipe *recipe, Text *text) {
-    const Options *options = &recipe->options;
-    bool is_first = true;
-    for (OptionId id = 0; id < OPTION_COUNT; id++) {
-        Strings values = options->given[id];
-        const char *position = NULL;
-        /* Repeated sources were merged, which may have moved the template. */
-        if (id == OPTION_TEMPLATE && (values.count || recipe->template + 1 != recipe->ingredients.count)) {
-            position = arena_format(text->arena, "%zu", recipe->template);
-            values = (Strings){&position, 1, 1};
-        }
-        /* Where a tensor may lack sources, a divisor of 1 alone would not tell this from weights that sum to 1. */
-        bool is_needed = id == OPTION_NO_NORMALIZE && options->no_normalize && options->missing_present;
-        if (values.count && (is_needed || !(option_info(id)->flags & (OPTION_SELECTS | OPTION_MOUNT_WIDE))))
-            write_option(text, id, &values, &is_first);
-    }
-    text_add(text, is_first ? "" : "\n  ");
-}
-
-void recipe_file_write(const Recipe *recipe, Text *text) {
-    text_format(text, "{\n  \"avgfs\": %d,\n  \"sources\": [", RECIPE_VERSION);
-    FOR_EACH (ingredient, recipe->ingredients) {
-        const Candidate *candidate = &ingredient->candidate;
-        text_format(text, "%s\n    {\"path\": ", ingredient == recipe->ingredients.items ? "" : ",");
-        json_quote(text, candidate->source->catalog->path);
-        if (candidate->step == NO_STEP)
-            text_add(text, ", \"step\": null, \"weight\": ");
-        else
-            text_format(text, ", \"step\": %" PRId64 ", \"weight\": ", candidate->step);
-        text_double(text, ingredient->weight);
-        text_format(text, ", \"fingerprint\": \"%s\"}", source_fingerprint(text->arena, candidate->source));
-    }
-    text_add(text, "\n  ],\n  \"divisor\": ");
-    text_double(text, recipe->divisor);
-    text_add(text, ",\n  \"options\": {");
-    write_options(recipe, text);
-    text_add(text, "}\n}\n");
 }

@@ -1,4 +1,5 @@
 #include "flow/session/session_private.h"
+#include "flow/source/fingerprint.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -75,6 +76,8 @@ Error *session_open(const SessionRequest *request, Session **opened) {
     search->command = &session->command;
     search->working_folder = path_absolute(arena, ".");
     TRY(assets_open(arena, &session->options, search->rules, search->cache, &session->setting.assets));
+    if (!options_has(&request->options, OPTION_ASSETS))
+        TRY(fingerprint_check_assets(search->assets_fingerprint, session->setting.assets, search->cache));
     FOR_EACH (path, session->options.given[OPTION_ASSETS])
         VEC_PUSH(arena, &session->other_paths, *path);
     TRY(open_root(session));

@@ -1,9 +1,6 @@
 #include "flow/source/command.h"
 #include "core/base/text.h"
 
-/* An error's line is cut a little beyond this, and half a command must not be pasted. */
-enum { LONGEST_COMMAND = 16000 };
-
 const char *command_line(Arena *arena, const Command *command, const char *options) {
     if (!command || !command->head)
         return NULL;

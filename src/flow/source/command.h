@@ -3,6 +3,9 @@
 
 #include "core/base/arena.h"
 
+/* An error's line is cut a little beyond this, and half a command must not be pasted. */
+enum { LONGEST_COMMAND = 16000 };
+
 typedef struct {
     const char *head, *tail; /* before and after the sources, quoted for a shell */
     Strings sources;

@@ -10,20 +10,6 @@
 /* Under follow, how many checkpoints each look asks whether they were written again. */
 enum { WATCHED_EACH_LOOK = 16, LISTED_NOTES = 20 };
 
-Error *check_fingerprint(Finder *finder, const Wanted *wanted, const Source *source) {
-    const char *now = source_fingerprint(finder->arena, source);
-    if (!wanted->fingerprint || string_equal(wanted->fingerprint, now))
-        return NULL;
-    if (strncmp(wanted->fingerprint, now, strcspn(now, "@") + 1) != 0)
-        return error_hint(
-            error_because(CAUSE_SOURCE_CHANGED, "%s: its size has changed since the recipe was saved", wanted->path),
-            "To use it anyway, remove its \"fingerprint\" from the recipe.");
-    VEC_PUSH(
-        finder->arena, &finder->set->warnings,
-        arena_format(finder->arena, "%s: its modification time has changed since the recipe was saved", wanted->path));
-    return NULL;
-}
-
 static Error *add_absent(Finder *finder, const Wanted *wanted, const char *label, int number) {
     const Search *search = finder->search;
     if (!search->is_final && strpbrk(label, "*?[{"))

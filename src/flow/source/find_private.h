@@ -55,9 +55,6 @@ typedef struct {
     int64_t skipped_step; /* the newest that skip left out, or NO_STEP */
 } Group;
 
-/* find.c */
-MUST_USE Error *check_fingerprint(Finder *finder, const Wanted *wanted, const Source *source);
-
 /* finder.c */
 const char *finder_absolute(const Finder *finder, const char *label);
 /* real is the path with its links resolved. */

@@ -44,19 +44,3 @@ void source_hold(Arena *arena, Source *source) {
 void source_cleanup(Source **source) {
     release(*source);
 }
-
-/* Stored recipes hold this size, so its meaning is fixed. It leaves out side files, since people delete optimiser
- * state, and further weight files. */
-const char *source_fingerprint(Arena *arena, const Source *source) {
-    uint64_t size = 0;
-    FOR_EACH (model, source->catalog->models) {
-        if ((*model)->is_extra)
-            continue;
-        FOR_EACH (file, (*model)->files)
-            size += (*file)->bytes ? (*file)->bytes->size : 0;
-        FOR_EACH (entry, (*model)->entries)
-            size += !(*model)->files.count && entry->tensor ? entry->tensor->size : 0;
-    }
-    int64_t time = source->catalog->facts.newest_ns;
-    return arena_format(arena, "%" PRIu64 "@%" PRId64 ".%09" PRId64, size, time / 1000000000, time % 1000000000);
-}

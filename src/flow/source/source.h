@@ -13,13 +13,12 @@ typedef struct {
     atomic_uint references;
     Arena *arena;
     const Catalog *catalog;
-    Save *save;  /* that it was opened for; or NULL */
-    Map digests; /* of tokenizer files, filled as views are built: one at a time */
+    _Atomic uint64_t samples; /* their hash, once a recipe has needed it; else 0 */
+    Save *save;               /* that it was opened for; or NULL */
+    Map digests;              /* of tokenizer files, filled as views are built: one at a time */
 } Source;
 
 MUST_USE Error *source_open(const char *path, StoreRules rules, Cache *cache, Source **source);
 /* Keeps the source open for as long as the arena lives. */
 void source_hold(Arena *arena, Source *source);
 void source_cleanup(Source **source);
-/* "SIZE@TIME": the size of its weights, and when any of its files last changed. */
-const char *source_fingerprint(Arena *arena, const Source *source);

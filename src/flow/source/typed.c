@@ -2,6 +2,7 @@
  * lies beside the run. */
 #include "checkpoint/naming/files.h"
 #include "flow/source/find_private.h"
+#include "flow/source/fingerprint.h"
 
 #include <limits.h>
 #include <stdlib.h>
@@ -228,8 +229,9 @@ static Error *check_fingerprints(Finder *finder, const Members *typed) {
     for (size_t i = 0; i < items.count; i++) {
         if (items.items[i].failure)
             return error_copy(items.items[i].failure);
-        TRY(check_fingerprint(finder, &finder->search->wanted.items[saved.items[i]->candidate.typed_at],
-                              items.items[i].source));
+        const Wanted *wanted = &finder->search->wanted.items[saved.items[i]->candidate.typed_at];
+        TRY(fingerprint_check(finder->arena, wanted, items.items[i].source, finder->search->cache,
+                              &finder->set->warnings));
     }
     return NULL;
 }

@@ -20,6 +20,7 @@ Error *assets_open(Arena *arena, Options *options, StoreRules rules, Cache *cach
         Catalog *one;
         TRY(catalog_read_assets(arena, *path, rules, reading, &one));
         all->facts.is_public &= one->facts.is_public;
+        all->facts.file_readers = readers_of_both(all->facts.file_readers, one->facts.file_readers);
         FOR_EACH (file, one->side_files) {
             if (file->is_train_state)
                 continue;

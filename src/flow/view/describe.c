@@ -123,8 +123,12 @@ void view_describe_warnings(const View *view, Text *text) {
     }
 }
 
-void view_recipe_json(const View *view, Text *text) {
-    recipe_file_write(&view->recipe, text);
+Error *view_recipe_json(const View *view, Text *text) {
+    return recipe_file_write(&view->recipe, view->given_assets, engine_cache(view->setting.engine), text);
+}
+
+const char *view_format(const View *view) {
+    return view->plan.archive ? view->plan.archive->name : view->plan.models.items[0].format->name;
 }
 
 void view_tensor_table(const View *view, Text *text) {

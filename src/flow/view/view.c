@@ -16,11 +16,8 @@ static Error *add_live(View *view, LiveKind kind, const char *path) {
 static Error *add_inspection(View *view) {
     view->size = tree_size(view->files.tree);
     if (view->recipe.ingredients.count) {
-        AUTO(arena) Arena *scratch = arena_new();
-        Text recipe = {.arena = scratch};
-        recipe_file_write(&view->recipe, &recipe);
-        TRY(tree_add_text(view->files.tree, ".avgfs/recipe.json", recipe.data, recipe.length));
-        /* Made when it is read, so that a thousand views do not each hold one. */
+        /* Made when they are read, so that mounting takes no samples and a thousand views do not each hold them. */
+        TRY(add_live(view, LIVE_RECIPE, ".avgfs/recipe.json"));
         TRY(add_live(view, LIVE_TENSORS, ".avgfs/tensors.tsv"));
         TRY(add_live(view, LIVE_NON_FINITE, NON_FINITE_FILE));
         TRY(tree_add_computed(view->files.tree, ".avgfs/tensors", view_tensor_files(view)));
@@ -50,6 +47,7 @@ static Error *add_checkpoint(const Making *making) {
     Options options;
     TRY(options_merge(view->arena, making->options, &(Options){0}, &options));
     TRY(recipe_make(view->arena, making->selection, &options, making->command, &view->recipe));
+    view->given_assets = view->setting.assets;
     TRY(assets_for_view(view->arena, making->reading, &options, &view->setting.assets));
     TRY(plan_make(view->arena, making->reading, &view->recipe, view->setting.assets, view->setting.single_file,
                   &view->plan));
@@ -57,9 +55,12 @@ static Error *add_checkpoint(const Making *making) {
     copy_lines(view->arena, &view->warnings, &view->recipe.warnings);
     copy_lines(view->arena, &view->warnings, &view->plan.warnings);
     bool is_public = view->setting.assets->facts.is_public;
+    view->file_readers = view->setting.assets->facts.file_readers;
     FOR_EACH (ingredient, view->recipe.ingredients) {
         const StoreFacts *facts = &ingredient->candidate.source->catalog->facts;
         is_public &= facts->is_public;
+        view->folder_readers = readers_of_both(view->folder_readers, facts->folder_readers);
+        view->file_readers = readers_of_both(view->file_readers, facts->file_readers);
         view->files.is_remote |= facts->is_remote;
         view->modified_ns = facts->newest_ns > view->modified_ns ? facts->newest_ns : view->modified_ns;
     }
@@ -189,6 +190,8 @@ static Error *take_snapshot(void *context) {
         engine_add_stats(view->setting.engine, &snapshot->text);
     } else if (snapshot->kind == LIVE_ERRORS) {
         engine_add_log(view->setting.engine, &snapshot->text);
+    } else if (snapshot->kind == LIVE_RECIPE) {
+        return view_recipe_json(view, &snapshot->text);
     } else if (snapshot->kind == LIVE_TENSORS) {
         view_tensor_table(view, &snapshot->text);
     } else if (snapshot->kind == LIVE_NON_FINITE && view->non_finite) {
@@ -215,13 +218,19 @@ Error *view_snapshot(View *view, Node node, char **text, size_t *length) {
 typedef struct {
     const View *view;
     Node node;
-    uint64_t *size;
-} Sizing;
+    NodeInfo *info;
+} Look;
 
-static Error *find_size(void *context) {
-    const Sizing *sizing = context;
+static Error *describe_file(void *context) {
+    const Look *look = context;
     FILE_ARENA(arena);
-    *sizing->size = tree_file(sizing->view->files.tree, sizing->node, arena)->size;
+    const VFile *file = tree_file(look->view->files.tree, look->node, arena);
+    /* A side file that passes through keeps its own mode. */
+    Readers readers = look->view->file_readers;
+    if (file->extents.count == 1 && file->extents.items[0].bytes)
+        bytes_readers(file->extents.items[0].bytes, &readers);
+    look->info->size = file->size;
+    look->info->readers = readers_of_both(look->info->readers, readers);
     return NULL;
 }
 
@@ -233,16 +242,17 @@ Error *view_stat(View *view, Node node, NodeInfo *info) {
     *info = (NodeInfo){.is_folder = tree_is_folder(view->files.tree, node),
                        .is_live = kind != LIVE_KINDS,
                        .is_private = view->is_private || (kind == LIVE_ERRORS && view->setting.shared),
+                       .readers = view->folder_readers,
                        .parent = tree_parent(view->files.tree, node),
                        .modified_ns = view->modified_ns};
     if (!info->is_live)
-        return info->is_folder ? NULL : arena_guard(find_size, &(Sizing){view, node, &info->size});
+        return info->is_folder ? NULL : arena_guard(describe_file, &(Look){view, node, info});
     char *text;
     size_t length;
     TRY(view_snapshot(view, node, &text, &length));
     free(text);
     info->size = length;
-    info->modified_ns = kind == LIVE_TENSORS ? view->modified_ns : time(NULL) * 1000000000LL;
+    info->modified_ns = kind == LIVE_TENSORS || kind == LIVE_RECIPE ? view->modified_ns : time(NULL) * 1000000000LL;
     return NULL;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/engine/engine.h"
+#include "core/io/readers.h"
 
 typedef struct View View;
 
@@ -12,6 +13,7 @@ typedef struct {
     bool is_folder;
     bool is_live;    /* its text changes: read it with view_snapshot */
     bool is_private; /* other users must not read it */
+    Readers readers; /* by the modes of what it is made from */
     uint64_t size;
     Node parent;
     int64_t modified_ns;
@@ -38,6 +40,8 @@ const LateChecksum *view_checksums(View *view, Node node, size_t *count);
 
 /* What a loader should be given, relative to the view: "" or a name such as "averaged.pt". */
 const char *view_load_path(const View *view);
+/* The name of its first model's format. */
+const char *view_format(const View *view);
 /* Bytes in the listed files that are not computed entries, for statfs. */
 uint64_t view_size(const View *view);
 /* How many threads should read it at once. */
@@ -46,5 +50,5 @@ size_t view_readers(const View *view);
 void view_describe(const View *view, Text *text);
 void view_describe_warnings(const View *view, Text *text);
 /* The contents of .avgfs/recipe.json and .avgfs/tensors.tsv. */
-void view_recipe_json(const View *view, Text *text);
+MUST_USE Error *view_recipe_json(const View *view, Text *text);
 void view_tensor_table(const View *view, Text *text);

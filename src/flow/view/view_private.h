@@ -6,7 +6,7 @@
 
 #include <pthread.h>
 
-typedef enum { LIVE_STATS, LIVE_ERRORS, LIVE_TENSORS, LIVE_LATEST, LIVE_NON_FINITE, LIVE_KINDS } LiveKind;
+typedef enum { LIVE_STATS, LIVE_ERRORS, LIVE_RECIPE, LIVE_TENSORS, LIVE_LATEST, LIVE_NON_FINITE, LIVE_KINDS } LiveKind;
 
 struct View {
     CountedTree files; /* its references are the view's */
@@ -15,11 +15,13 @@ struct View {
     ViewSetting setting;
     Recipe recipe; /* with no ingredients in a watch */
     Plan plan;
+    const Catalog *given_assets; /* before the view named them */
     const char *load_path;
     uint64_t size;
     Strings notes, warnings;
     VEC(HiddenFile) hidden;
     bool is_private;
+    Readers file_readers, folder_readers;
     int64_t modified_ns;
     Node live[LIVE_KINDS]; /* ROOT_NODE where there is none */
     pthread_mutex_t lock;  /* for latest, and the index of .avgfs/tensors */

@@ -2,6 +2,7 @@
 #include "front/cli/cli.h"
 
 #include <inttypes.h>
+#include <signal.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -18,21 +19,45 @@ static Error *parse_part(Arena *arena, const char *value, Export *export) {
     return NULL;
 }
 
-static void show_progress(void *progress, uint64_t done, uint64_t total) {
-    progress_show(progress, done, total);
+typedef struct {
+    Progress progress;
+    sigset_t signals; /* blocked, so that the export can clear up before one of them ends the program */
+} Watch;
+
+static void show_progress(void *watch, uint64_t done, uint64_t total) {
+    progress_show(&((Watch *)watch)->progress, done, total);
+}
+
+static bool is_signalled(void *watch) {
+    sigset_t pending;
+    sigpending(&pending);
+    for (int number = 1; number < NSIG; number++)
+        if (sigismember(&pending, number) == 1 && sigismember(&((Watch *)watch)->signals, number) == 1)
+            return true;
+    return false;
+}
+
+static bool would_end_program(int number, const sigset_t *blocked) {
+    static const int harmless[] = {SIGCHLD, SIGCONT, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH};
+    for (size_t i = 0; i < COUNT_OF(harmless); i++)
+        if (number == harmless[i])
+            return false;
+    /* A truncated source raises SIGBUS, which the reader must be able to catch. */
+    struct sigaction action;
+    return number != SIGBUS && !sigismember(blocked, number) && !sigaction(number, NULL, &action) &&
+           action.sa_handler == SIG_DFL;
 }
 
 static void block_stop_signals(sigset_t *signals) {
-    static const int numbers[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXCPU};
-    sigemptyset(signals);
-    for (size_t i = 0; i < COUNT_OF(numbers); i++) {
-        struct sigaction action;
-        if (!sigaction(numbers[i], NULL, &action) && action.sa_handler != SIG_IGN)
-            sigaddset(signals, numbers[i]);
-    }
-    sigprocmask(SIG_BLOCK, signals, NULL);
     signal(SIGXFSZ, SIG_IGN);
     signal(SIGPIPE, SIG_IGN);
+    sigset_t blocked;
+    sigprocmask(SIG_BLOCK, NULL, &blocked);
+    sigemptyset(signals);
+    for (int number = 1; number < NSIG; number++)
+        if (would_end_program(number, &blocked))
+            sigaddset(signals, number);
+    sigprocmask(SIG_BLOCK, signals, NULL);
 }
 
 static void report(const Invocation *invocation, const Export *export, const ExportResult *result) {
@@ -53,15 +78,16 @@ static void report(const Invocation *invocation, const Export *export, const Exp
 }
 
 static Error *run_until_stopped(const Invocation *invocation, Export export) {
-    Progress progress = progress_new(invocation, "Writing");
+    Watch watch = {.progress = progress_new(invocation, "Writing")};
     export.show_progress = show_progress;
-    export.context = &progress;
-    block_stop_signals(&export.stop_signals);
+    export.is_cancelled = is_signalled;
+    export.context = &watch;
+    block_stop_signals(&watch.signals);
     ExportResult result;
     Error *error = export_run(invocation->arena, &export, &result);
-    progress_clear(&progress);
+    progress_clear(&watch.progress);
     /* With all cleaned up, a pending signal may now end the program, so that the caller sees which. */
-    sigprocmask(SIG_UNBLOCK, &export.stop_signals, NULL);
+    sigprocmask(SIG_UNBLOCK, &watch.signals, NULL);
     /* Not in each task of a shared export, where each would read all the sources. */
     if (!export.part_count)
         error = cli_complete_refusal(invocation, export.view, error);
@@ -76,12 +102,11 @@ Error *command_export(Invocation *invocation) {
     Export export = {.force = invocation->flags[FLAG_FORCE]};
     if (invocation->flags[FLAG_PART])
         TRY(parse_part(arena, invocation->flags[FLAG_PART], &export));
-    TRY(export_prepare(arena, invocation->target, &invocation->request, &export));
     cli_offer_retyping(invocation);
     AUTO(session) Session *session = NULL;
-    TRY(session_open(&invocation->request, &session));
-    AUTO(view) View *view = session_root(session);
-    export_choose_view(arena, session, &invocation->request, view, &export);
+    Error *error = export_open(arena, invocation->target, &invocation->request, &session, &export);
+    AUTO(view) View *view = export.view;
+    TRY(error);
     cli_describe(invocation, view);
     return run_until_stopped(invocation, export);
 }

@@ -6,7 +6,7 @@ Error *command_plan(Invocation *invocation) {
     AUTO(view) View *view = session_root(session);
     Text plan = {.arena = invocation->arena}, warnings = {.arena = invocation->arena};
     if (invocation->flags[FLAG_JSON]) {
-        view_recipe_json(view, &plan);
+        TRY(view_recipe_json(view, &plan));
     } else {
         if (!invocation->flags[FLAG_QUIET]) {
             view_describe(view, &plan);

@@ -54,7 +54,8 @@ static bool reply_if_failed(fuse_req_t request, Error *error, int number) {
 static Error *describe(const Filesystem *filesystem, View *view, Node node, struct fuse_entry_param *entry) {
     NodeInfo info;
     TRY(view_stat(view, node, &info));
-    mode_t permissions = (info.is_folder ? 0755 : 0644) & (info.is_private ? 0700 : 0777);
+    mode_t permissions =
+        (info.is_folder ? 0755 : 0644) & (info.is_private ? 0700 : readers_mask(info.readers, filesystem->group));
     int64_t modified = info.modified_ns > 0 ? info.modified_ns : 0;
     struct timespec time = {modified / NANOSECONDS, modified % NANOSECONDS};
     *entry = (struct fuse_entry_param){
