@@ -221,18 +221,16 @@ def save_like_megatron(folder, step, buffer_length):
 
 def test_megatron_folders_average_the_model_alone(tmp_path, mount):
     older, newer = (save_like_megatron(tmp_path / name, step, 24 + step) for name, step in (("b", 1), ("a", 2)))
-    view = mount(tmp_path / "a", tmp_path / "b")
+    view = mount("--train-state", "keep", tmp_path / "a", tmp_path / "b")
     model = {name: average([older[name], newer[name]]) for name in ("decoder.layers.mlp.weight", "model.bias")}
     assert_same(load(view.path), newer | model)
     assert view.steps() == [1, 2]
-    assert "master weights" in view.stderr
     for name in ("common.pt", "metadata.json"):
         assert (view / name).read_bytes() == (tmp_path / "a" / name).read_bytes()
     assert list_tree(view / "@format:safetensors") == ["model.safetensors"]
 
-    hidden = mount("--train-state", "hide", tmp_path / "a", tmp_path / "b")
+    hidden = mount(tmp_path / "a", tmp_path / "b")
     assert set(load(hidden.path)) == {*model, "decoder.layers.mlp._extra_state/shard_0_2"}
-    assert "master weights" not in hidden.stderr
 
 
 def test_an_optimiser_buffer_with_unsaved_padding_is_kept(pair, mount):
@@ -321,9 +319,8 @@ def test_megatron_core_loads_the_view(tmp_path, mount):
     weights = [torch.randn(2, 6, 4, generator=torch.Generator().manual_seed(step)).bfloat16() for step in range(3)]
     torch.save(weights, tmp_path / "weights.pt")
     megatron("save", tmp_path / "weights.pt", tmp_path / "run")
-    view = mount(*(tmp_path / "run").iterdir())
+    view = mount("--train-state", "keep", *(tmp_path / "run").iterdir())
     megatron("load", view.path, tmp_path / "loaded.pt")
     expected = {"weight": average(weights), "master": weights[-1].float(), "extra": {"step": 2}, "iteration": 2}
     assert_same(torch.load(tmp_path / "loaded.pt"), expected)
     assert view.steps() == [0, 1, 2]
-    assert "master weights" in view.stderr

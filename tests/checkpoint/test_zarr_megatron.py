@@ -32,7 +32,7 @@ def read_model(view):
 
 def test_the_model_is_averaged_and_the_rest_is_the_templates(tmp_path, mount):
     models, paths = write_run(tmp_path)
-    view = mount(tmp_path)
+    view = mount("--train-state", "keep", tmp_path)
     assert_same(read_model(view), average_states(models))
     assert list_tree(view) == list_tree(paths[-1])
     shown = read_tree(view)
@@ -43,14 +43,12 @@ def test_the_model_is_averaged_and_the_rest_is_the_templates(tmp_path, mount):
             assert stores.metadata_of((view / name).parent) == expected
         elif name.split("/")[0] not in MODEL:
             assert shown[name] == content, name
-    assert "unaveraged master weights" in view.stderr
 
 
-def test_the_optimiser_can_be_hidden(tmp_path, mount):
+def test_the_optimiser_is_hidden_for_its_master_weights(tmp_path, mount):
     write_run(tmp_path)
-    view = mount("--train-state", "hide", tmp_path)
+    view = mount(tmp_path)
     assert set(os.listdir(view)) == {*MODEL, "metadata.json", "common.pt", "model.linear._extra_state"}
-    assert "master weights" not in view.stderr
 
 
 def test_other_formats_hold_the_model_alone(tmp_path, mount):
@@ -66,7 +64,7 @@ def test_a_nemo_2_folder_keeps_its_context(tmp_path, mount):
     for path in paths:
         (path / "context").mkdir()
         (path / "context/model.yaml").write_text(f"name: {path.name}\n")
-    view = mount(tmp_path)
+    view = mount("--train-state", "keep", tmp_path)
     assert_same(read_model(view / "weights"), average_states(models))
     assert list_tree(view) == list_tree(paths[-1])
     assert read_tree(view / "context") == read_tree(paths[-1] / "context")
@@ -78,7 +76,7 @@ def test_a_nemo_archive_with_zarr_weights(tmp_path, mount):
         (path / "model_config.yaml").write_text("name: gpt\n")
         with tarfile.open(tmp_path / f"{path.name}.nemo", "w") as archive:
             archive.add(path, ".")
-    with tarfile.open(mount(*tmp_path.glob("*.nemo")) / "averaged.nemo") as archive:
+    with tarfile.open(mount("--train-state", "keep", *tmp_path.glob("*.nemo")) / "averaged.nemo") as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian 12 has none.
         archive.extractall(tmp_path / "out")
     assert_same(read_model(tmp_path / "out/model_weights"), average_states(models))
@@ -156,6 +154,6 @@ def test_megatron_core_saves_the_sources_and_loads_the_view(tmp_path, mount):
     for path in paths:
         path.mkdir()
     megatron("save", *paths)
-    megatron("load", mount(*paths))
+    megatron("load", mount("--train-state", "keep", *paths))
     expected = {"weight": average(weights).astype("f4"), "master": weights[2].astype("f4"), "steps": np.array([2, 2])}
     assert_same(dict(np.load(tmp_path / "loaded.npz")), expected)

@@ -412,3 +412,18 @@ def test_megatron_view_is_a_legacy_source(tmp_path, mount, refused):
     for rank in copy.glob("iter_*/mp_rank_01_*"):
         shutil.rmtree(rank)
     refused(copy / "iter_0000100", says="mp_rank_01_000")
+
+
+def test_values_that_are_no_tensors_reach_each_rank(tmp_path, mount, refused):
+    tag = save_pipeline(tmp_path, random_model())
+    for rank in range(2):
+        edit_file(layer_path(tag, 4, rank), lambda layer: layer.update({"self_attention.scale": 0.125}))
+    for file in load_megatron(mount(*MEGATRON, "--tp", 4, tag), tp=4)[0]:
+        assert file["model"]["language_model"]["encoder"]["layers.1.self_attention.scale"] == 0.125
+    refused("--layout", "bloom", tag, says="self_attention.scale")
+
+    edit_file(layer_path(tag, 4, 1), lambda layer: layer.update({"self_attention.scale": 0.5}))
+    refused(*MEGATRON, tag, says=["self_attention.scale", "--tp 2"])
+    files = load_megatron(mount(*MEGATRON, "--tp", 2, tag), tp=2)[0]
+    shown = [file["model"]["language_model"]["encoder"]["layers.1.self_attention.scale"] for file in files]
+    assert shown == [0.125, 0.5]

@@ -116,6 +116,7 @@ static bool is_listed(LayerRole role, const char *key) {
 static Error *add_layer(Bloom *bloom, const Layer *layer, const char *prefix) {
     ShardedLayer gathered;
     TRY(sharded_gather(bloom->conversion, layer, &gathered));
+    TRY(layer_refuse_values(bloom->conversion, layer, "BLOOM"));
     FOR_EACH (sharded, gathered.tensors) {
         if (!is_listed(layer->role, (*sharded)->key))
             return error_new("BLOOM has no place for \"%s\" in %s", (*sharded)->key, layer_file(layer, 0));

@@ -60,6 +60,10 @@ static Error *convert(const Layout *layout, Conversion *conversion) {
         return error_new("it is not a Megatron-DeepSpeed folder of layer_*-model_states.pt files");
     TRY(check_version(pipeline));
     TRY(pipeline_to_transformer(conversion->arena, pipeline, &conversion->transformer));
+    FOR_EACH (layer, pipeline->layers) {
+        if (layer->role == LAYER_EMPTY)
+            TRY(layer_refuse_values(conversion, layer, "a GPT model"));
+    }
     conversion->result = derive_catalog(conversion->arena, conversion->source);
     return layout->convert(conversion);
 }

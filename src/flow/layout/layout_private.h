@@ -42,6 +42,20 @@ MUST_USE Error *sharded_gather(const Conversion *conversion, const Layer *layer,
 /* The tensors that degree ranks would hold. A replica comes from the source rank at the same fraction of the whole. */
 MUST_USE Error *sharded_recut(Arena *arena, const Sharded *sharded, uint64_t degree, const Tensor **ranks);
 
+/* An item of a layer's file that is no tensor. */
+typedef struct {
+    const char *key;
+    const Layer *layer;
+    const Pickle **ranks; /* NULL where a rank lacks it */
+} LayerValue;
+typedef VEC(LayerValue) LayerValues;
+
+MUST_USE Error *layer_values(const Conversion *conversion, const Layer *layer, LayerValues *values);
+/* For a target that can hold none. */
+MUST_USE Error *layer_refuse_values(const Conversion *conversion, const Layer *layer, const char *target);
+/* As sharded_recut. At another degree, the ranks must agree. */
+MUST_USE Error *value_recut(const LayerValue *value, uint64_t rank_count, uint64_t degree, const Pickle **ranks);
+
 MUST_USE Error *layout_megatron(Conversion *conversion);
 MUST_USE Error *layout_bloom(Conversion *conversion);
 

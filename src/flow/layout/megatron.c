@@ -64,20 +64,40 @@ static void add_tensor(Arena *arena, Pickle *dict, const char *key, const Tensor
     pickle_add(arena, dict, pickle_new_string(arena, key), pickle_new_tensor(arena, tensor));
 }
 
+static Pickle *dict_for(const Target *target, LayerRole role, uint64_t stage, uint64_t rank) {
+    const RankFile *file = &target->files[stage * target->tp + rank];
+    return role == LAYER_EMBEDDING ? file->embedding : role == LAYER_HEAD ? file->head : file->encoder;
+}
+
+static const char *name_for(const Target *target, const Layer *layer, const char *prefix, const char *key) {
+    if (layer->role == LAYER_HEAD && string_starts(key, HEAD_PREFIX))
+        key += strlen(HEAD_PREFIX);
+    return arena_format(target->arena, "%s%s", prefix, key);
+}
+
 static void place_tensor(Target *target, const Sharded *sharded, const char *name, uint64_t stage, uint64_t rank,
                          const Tensor *tensor) {
-    RankFile *file = &target->files[stage * target->tp + rank];
     LayerRole role = sharded->layer->role;
-    add_tensor(target->arena,
-               role == LAYER_EMBEDDING ? file->embedding
-               : role == LAYER_HEAD    ? file->head
-                                       : file->encoder,
-               name, tensor);
+    add_tensor(target->arena, dict_for(target, role, stage, rank), name, tensor);
     if (role != LAYER_EMBEDDING || !string_equal(sharded->key, WORDS_KEY))
         return;
     target->vocabulary += tensor->rank ? tensor->shape[0] : 0;
     if (!target->conversion->transformer.head)
         add_tensor(target->arena, target->files[(target->pp - 1) * target->tp + rank].head, "weight", tensor);
+}
+
+static Error *place_values(Target *target, const Layer *layer, uint64_t stage, const char *prefix) {
+    Arena *arena = target->arena;
+    LayerValues values;
+    TRY(layer_values(target->conversion, layer, &values));
+    const Pickle **ranks = NEW_ARRAY(arena, const Pickle *, values.count ? target->tp : 0);
+    FOR_EACH (value, values) {
+        const Pickle *key = pickle_new_string(arena, name_for(target, layer, prefix, value->key));
+        TRY(value_recut(value, target->conversion->transformer.pipeline->rank_count, target->tp, ranks));
+        for (uint64_t rank = 0; rank < target->tp; rank++)
+            pickle_add(arena, dict_for(target, layer->role, stage, rank), key, ranks[rank]);
+    }
+    return NULL;
 }
 
 static Error *place_layer(Target *target, const Layer *layer, uint64_t stage, const char *prefix) {
@@ -86,15 +106,12 @@ static Error *place_layer(Target *target, const Layer *layer, uint64_t stage, co
     TRY(check_gate(target, &gathered));
     const Tensor **ranks = NEW_ARRAY(target->arena, const Tensor *, target->tp);
     FOR_EACH (sharded, gathered.tensors) {
-        const char *key = (*sharded)->key;
-        if (layer->role == LAYER_HEAD && string_starts(key, HEAD_PREFIX))
-            key += strlen(HEAD_PREFIX);
-        const char *name = arena_format(target->arena, "%s%s", prefix, key);
+        const char *name = name_for(target, layer, prefix, (*sharded)->key);
         TRY(sharded_recut(target->arena, *sharded, target->tp, ranks));
         for (uint64_t rank = 0; rank < target->tp; rank++)
             place_tensor(target, *sharded, name, stage, rank, ranks[rank]);
     }
-    return NULL;
+    return place_values(target, layer, stage, prefix);
 }
 
 static Error *place_layers(Target *target) {
