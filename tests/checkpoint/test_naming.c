@@ -144,7 +144,7 @@ START_TEST(keys_have_their_kinds) {
         {KEY_TRAIN_STATE, "cuda_rng_state", NULL},
         {KEY_TRAIN_STATE, "chained_0.optimizer.state", "chained_0.weight"},
         {KEY_FLAT_TRAIN_STATE, "optimizer.state.exp_avg.fc.weight", "opt.fc.weight"},
-        {KEY_HEAD, "decoder/lm_head.weight", "mlm_head.weight"},
+        {KEY_HEAD, "decoder.lm_head.weight", "mlm_head.weight"},
         {KEY_EMBEDDING, "transformer.wte.weight", "transformer.wpe.weight"},
     };
     FOR_ROWS(row, rows) {
@@ -156,18 +156,66 @@ START_TEST(keys_have_their_kinds) {
 }
 END_TEST
 
-START_TEST(wrappers_come_off) {
+START_TEST(spellings_become_one) {
     static const char *const rows[][2] = {
         {"module._orig_mod.module.fc.weight", "fc.weight"},
         {"encoder._orig_mod.fc.weight", "encoder.fc.weight"},
         {"encoder.module.fc.weight", "encoder.module.fc.weight"},
+        {"layers.0._checkpoint_wrapped_module.fc.weight", "layers.0.fc.weight"},
+        {"module.LayerNorm.gamma", "LayerNorm.weight"},
+        {"gamma", "gamma"},
+        {"conv.parametrizations.weight.original0", "conv.weight_g"},
+        {"parametrizations.weight_hh_l0.original1", "weight_hh_l0_v"},
+        {"parametrizations.original0", "parametrizations.original0"},
         {"submodule.weight", "submodule.weight"},
     };
     AUTO(arena) Arena *arena = arena_new();
     FOR_ROWS(row, rows)
-    ck_assert_str_eq(key_unwrapped(arena, (*row)[0]), (*row)[1]);
+    ck_assert_str_eq(key_plain(arena, (*row)[0]), (*row)[1]);
 }
 END_TEST
 
-UNIT_MAIN(files_have_their_kinds, extensions_name_formats, names_have_their_steps, names_have_their_metrics,
-          keys_have_their_kinds, wrappers_come_off)
+START_TEST(renames_look_alike_and_heads_do_not) {
+    static const struct {
+        const char *a, *b;
+        bool are_alike;
+    } rows[] = {
+        {"q.weight", "q.base_layer.weight", true},
+        {"fc.kernel", "fc.weight", true},
+        {"layers.0.attn.weight", "layers.0.self_attn.weight", true},
+        {"Layer_Norm.weight", "layernorm.weight", true},
+        {"pooler.dense.weight", "classifier.dense.weight", false},
+        {"layers.1.fc.weight", "layers.2.fc.weight", false},
+        {"norm.weight", "norm.bias", false},
+        {"first", "second", false},
+    };
+    FOR_ROWS(row, rows)
+    ck_assert_msg(keys_look_alike(row->a, row->b) == row->are_alike, "%s", row->a);
+}
+END_TEST
+
+START_TEST(records_are_told_from_weights) {
+    static const struct {
+        const char *name, *top;
+        unsigned rank;
+        bool is_record;
+    } rows[] = {
+        {"best_acc1", NULL, 0, true},
+        {"val_loss", NULL, 0, true},
+        {"train_losses", NULL, 1, true},
+        {"callbacks.ModelCheckpoint.kth_value", "callbacks", 0, true},
+        {"metrics.confusion", "metrics", 2, true},
+        {"logit_scale", NULL, 0, false},
+        {"log_alpha", NULL, 0, false},
+        {"loss.bias", "loss", 1, false},
+        {"loss.W", "loss", 2, false},
+        {"callbacks.EMA.shadow_params.1", "callbacks", 1, false},
+    };
+    FOR_ROWS(row, rows)
+    ck_assert_msg(key_is_record(row->name, row->top, row->rank, row->rank ? 8 : 1) == row->is_record, "%s", row->name);
+}
+END_TEST
+
+UNIT_MAIN(renames_look_alike_and_heads_do_not, records_are_told_from_weights, files_have_their_kinds,
+          extensions_name_formats, names_have_their_steps, names_have_their_metrics, keys_have_their_kinds,
+          spellings_become_one)

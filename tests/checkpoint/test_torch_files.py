@@ -239,7 +239,7 @@ def test_a_module_that_is_first_reached_through_its_optimiser(mount, tmp_path):
 def test_one_dict_under_two_keys_gets_each_key_its_fate(mount, tmp_path):
     states = random_states(2)
     paths = save_all(tmp_path, [{"best": state, "model": state} for state in states])
-    assert_same(load_safely(mount(*paths)), {"best": states[1], "model": average_states(states)})
+    assert_same(load_safely(mount("--root", "model", *paths)), {"best": states[1], "model": average_states(states)})
     both = load_safely(mount("--root", "model", "--root", "best", *paths))
     assert both["best"] is both["model"]
 
@@ -295,11 +295,12 @@ def test_other_objects_are_carried_over(mount, tmp_path, protocol):
 
 
 @pytest.mark.parametrize("protocol", [2, 5])
-def test_a_numpy_array_among_the_weights_is_copied_with_a_warning(mount, tmp_path, protocol):
+def test_a_numpy_array_among_the_weights_is_copied_only_on_request(mount, refused, tmp_path, protocol):
     states = [{"w": torch.tensor(value), "scales": np.full(2, value)} for value in (1.0, 3.0)]
-    view = mount(*save_all(tmp_path, states, pickle_protocol=protocol))
+    paths = save_all(tmp_path, states, pickle_protocol=protocol)
+    refused(*paths, says="--keep scales")
+    view = mount("--keep", "scales", *paths)
     assert_same(load_any(view), {"w": torch.tensor(2.0), "scales": np.full(2, 3.0)})
-    assert 'NumPy arrays, such as "scales"' in view.stderr
 
 
 def test_a_class_that_is_not_installed(mount, tmp_path, monkeypatch):

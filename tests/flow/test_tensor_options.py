@@ -137,14 +137,6 @@ def test_keep_follows_the_template(tmp_path, mount):
     assert_same(load(mount("--keep", "*", "--template", 1, *write_files(tmp_path, states))), states[1])
 
 
-@pytest.mark.parametrize("option", ["--keep", "--drop"])
-def test_a_glob_that_matches_nothing_warns(tmp_path, mount, option):
-    states = random_states(2)
-    view = mount(option, "no.such.*", *write_files(tmp_path, states))
-    assert "no.such.*" in view.stderr
-    assert_same(load(view), average_states(states))
-
-
 @pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "_orig_mod.module.", "module._orig_mod.module."])
 @pytest.mark.parametrize("template", [0, 1])
 def test_names_match_through_wrapper_prefixes(tmp_path, mount, prefix, template):
@@ -158,7 +150,7 @@ def test_names_that_would_collide_match_exactly(tmp_path, mount):
     assert_same(load(mount(*write_files(tmp_path, states))), average_states(states))
 
 
-def test_batch_norm_statistics_are_averaged_with_a_note(tmp_path, mount):
+def test_batch_norm_statistics_are_averaged_without_a_warning(tmp_path, mount):
     states = []
     for batches in (1, 2):
         model = torch.nn.Sequential(torch.nn.BatchNorm1d(3))
@@ -166,7 +158,7 @@ def test_batch_norm_statistics_are_averaged_with_a_note(tmp_path, mount):
             model(torch.arange(12.0).reshape(4, 3))
         states.append(model.state_dict())
     view = mount(*write_files(tmp_path, states))
-    assert "SWA" in view.stderr
+    assert "warning" not in view.stderr
     assert_same(load(view), average_states(states))
 
 

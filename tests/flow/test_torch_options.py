@@ -67,10 +67,10 @@ def test_without_a_known_root_all_but_training_state_is_averaged(mount, tmp_path
     assert_same(load_safely(view), training_file(2, "generator", "critic") | averages)
 
 
-def test_floats_outside_the_roots_are_copied_with_a_warning(mount, tmp_path):
+def test_floats_outside_the_roots_are_averaged_too(mount, tmp_path):
     view = mount(*save_all(tmp_path, [training_file(number, ema="teacher") for number in range(3)]))
-    assert_same(load_safely(view)["teacher"], EMA[2])
-    assert "teacher" in view.stderr
+    assert_same(load_safely(view)["teacher"], average_states(EMA))
+    assert "warning" not in view.stderr
 
 
 def test_hiding_training_state_removes_its_keys_and_its_data(mount, paths):

@@ -28,10 +28,20 @@ typedef struct {
     const Tensor *const *replicas;
     size_t replica_count;
     bool is_train_state; /* beyond what its top key says */
+    bool is_transient;   /* of a pickled module, but not of its state dict */
     DType shown_dtype;   /* where it differs from the tensor's; the dtype option overrides it */
     WeightFile *file;    /* NULL in a folder format */
     void *origin;        /* the format's */
 } Entry;
+
+/* What may hold weights but is no tensor, and so can only be copied. */
+typedef struct {
+    Entry entry;        /* for its name; it has no tensor */
+    const Bytes *bytes; /* equal for equal objects */
+    bool is_array;      /* a NumPy array of floats; else bytes is what torch.save made of the object */
+    unsigned rank;      /* of an array, as is the count */
+    uint64_t count;
+} PickledObject;
 
 /* One model in a checkpoint: a file, a set of shards, or a store. */
 typedef struct {
@@ -43,6 +53,7 @@ typedef struct {
     VEC(WeightFile *) files;
     const char *index_name; /* of a sharded model: "model.safetensors.index.json" */
     VEC(Entry) entries;
+    VEC(PickledObject) objects;
     bool all_weights; /* no root is looked for: everything but training state is a weight, under its full name */
     /* A further weight file, such as a projector. Its loader knows it by name, so it keeps its name and format. */
     bool is_extra;

@@ -65,6 +65,9 @@ static const struct {
     {NAME_FOREIGN_WEIGHTS, "*.h5 *.h5.index.json *.tflite *.keras *.pb *.ckpt.data-* *.msgpack *.msgpack.index.json"},
     {NAME_FOREIGN_WEIGHTS, "*.mlmodel *.mlpackage *.mlmodelc *.pdparams *.distcp *model*.bin model*.npz weights*.npz"},
     {NAME_FOREIGN_FOLDER, "onnx openvino coreml"},
+    /* NumPy and scikit-learn; SetFit */
+    {NAME_SAVED_OBJECT, "*.npy *.npz *.pkl *.pickle *.joblib *.skops *.pkl.gz"},
+    {NAME_PICKLED_MODEL, "model_head.*"},
     /* Anyone */
     {NAME_TRAIN_STATE, "*-optimizer.pt"},
     {NAME_LIKELY_TRAIN_STATE, "*optim* *sched* *rng* *random_state* *loader* *sampler* train*_state.*"},
@@ -177,6 +180,11 @@ const char *extension_of_format(const char *format) {
             return extensions[i].text;
     }
     return "";
+}
+
+const char *name_without_nemo_prefix(const char *name) {
+    enum { DIGITS = 32 };
+    return strspn(name, "0123456789abcdef") == DIGITS && name[DIGITS] == '_' ? name + DIGITS + 1 : name;
 }
 
 Strings names_of_models(Arena *arena, const Listing *listing) {

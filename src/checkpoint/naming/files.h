@@ -32,6 +32,8 @@ typedef enum {
     NAME_NO_MANIFEST,
     NAME_FOREIGN_WEIGHTS, /* in a form that avgfs does not read */
     NAME_FOREIGN_FOLDER,
+    NAME_SAVED_OBJECT,  /* may hold weights that are no tensors */
+    NAME_PICKLED_MODEL, /* surely does */
     NAME_TOKENIZER,
     NAME_VOCABULARY,
     NAME_ZERO_STATE,  /* DeepSpeed's folder inside a Trainer checkpoint */
@@ -79,6 +81,9 @@ bool name_may_be_checkpoint(const char *name);
 char *name_without_extension(Arena *arena, const char *name);
 /* The usual extension of a format; "" if it has none. */
 const char *extension_of_format(const char *format);
+
+/* NeMo puts 32 random hexadecimal digits before the name of an artifact. */
+const char *name_without_nemo_prefix(const char *name);
 
 /* The files that stock loaders look for: for each kind of model in a folder, the one that they prefer. */
 Strings names_of_models(Arena *arena, const Listing *listing);

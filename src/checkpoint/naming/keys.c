@@ -25,25 +25,56 @@ static const struct {
     {KEY_HASH_OF_OTHER, "ss_*"},
     /* Lightning */
     {KEY_TRAIN_STATE, "MixedPrecision* native_amp_scaling_state"},
+    {KEY_RECORDS, "loops hyper_parameters datamodule_hyper_parameters"},
+    {KEY_CALLBACKS, "callbacks"},
     /* Megatron */
     {KEY_TRAIN_STATE, "rerun_state_machine* chained_*.optimizer chained_*.optimizer.*"},
     {KEY_FLAT_TRAIN_STATE, "rerun_state_machine* chained_*.optimizer chained_*.optimizer.*"},
     {KEY_FLAT_TRAIN_STATE, "optimizer optimizer.* optimizer/* optimizer_states* rng_state*"},
     /* transformers */
-    {KEY_HEAD, "lm_head.weight *[./]lm_head.weight embed_out.weight proj_out.weight"},
+    {KEY_HEAD, "lm_head.weight *.lm_head.weight embed_out.weight proj_out.weight"},
     {KEY_EMBEDDING, "*embed_tokens.weight *wte.weight *word_embeddings.weight *shared.weight *embed_in.weight"},
-    {KEY_EMBEDDING, "*tok_embeddings.weight"},
-    {KEY_MAY_BE_TIED, "*decoder.weight *decoder.bias"},
+    {KEY_EMBEDDING, "*tok_embeddings.weight *word_embedding.weight embed.weight embeddings.weight"},
+    {KEY_HEAD, "*predictions.decoder.weight *lm_head.decoder.weight vocab_projector.weight lm_loss.weight"},
+    {KEY_OF_DECODER, "decoder.* *.decoder.*"},
+    {KEY_CLASSIFIER, "classifier.* *.classifier.* score.* qa_outputs.*"},
+    {KEY_STALE_BUFFER, "*position_ids *rotary_emb.inv_freq *attn.masked_bias *attention.masked_bias"},
+    {KEY_CAUSAL_MASK, "*attn.bias *attention.bias"},
+    /* torchvision */
+    {KEY_CLASSIFIER, "fc.weight fc.bias"},
+    /* PyTorch */
+    {KEY_EXTRA_STATE, "*_extra_state*"},
+    /* Anyone */
+    {KEY_RECORDS,
+     "metrics history losses scores results predictions logs args config cfg hparams dataloader* sampler*"},
+    {KEY_SCORE, "best* loss_scale"},
 };
 
 static const char *const root_keys[] = {"state_dict", "model", "module", "model_state_dict"};
 
+/* In the names of scores, counters and settings. */
+static const char *const record_words[] = {
+    "loss",       "losses",    "acc",        "accuracy",    "score", "scores",     "metric", "metrics",    "best",
+    "error",      "err",       "top",        "wer",         "cer",   "bleu",       "ppl",    "perplexity", "psnr",
+    "ssim",       "fid",       "iou",        "miou",        "map",   "auc",        "dice",   "mse",        "mae",
+    "rmse",       "reward",    "rewards",    "val",         "valid", "validation", "eval",   "test",       "history",
+    "log",        "logs",      "results",    "predictions", "preds", "epoch",      "epochs", "step",       "steps",
+    "iter",       "iteration", "iterations", "updates",     "count", "counter",    "seen",   "time",       "lr",
+    "rate",       "decay",     "momentum",   "seed",        "rng",   "args",       "config", "hparams",    "hyper",
+    "dataloader", "sampler",
+};
+/* Each of these marks a name as that of weights, whatever other words it has. */
+static const char *const weight_words[] = {
+    "weight", "weights", "bias", "gamma", "beta",  "running", "scale",      "temperature", "temp",      "alpha",
+    "std",    "var",     "vars", "sigma", "model", "head",    "classifier", "embedding",   "embeddings"};
+
+/* A name's last word, as in "u", "weight_u" or "_u". */
 static const struct {
-    const char *prefix;
-    bool is_leading_only; /* further in, it may be a module's own name */
-} wrappers[] = {
-    {"module.", true},     /* DistributedDataParallel */
-    {"_orig_mod.", false}, /* torch.compile */
+    StateKind kind;
+    const char *word;
+} state_words[] = {
+    {STATE_POWER_VECTOR, "u"}, {STATE_POWER_VECTOR, "v"},    {STATE_POWER_VECTOR, "u0"}, {STATE_MASK, "mask"},
+    {STATE_VARIANCE, "var"},   {STATE_VARIANCE, "variance"}, {STATE_VARIANCE, "std"},
 };
 
 bool key_is(const char *key, KeyKind kind) {
@@ -67,25 +98,43 @@ bool key_is_ema(const char *key) {
     return name_has_word(key, "ema") && !key_is(key, KEY_TRAIN_STATE);
 }
 
-static bool starts_with_wrapper(const char *rest, bool is_leading) {
-    for (size_t i = 0; i < COUNT_OF(wrappers); i++) {
-        if ((is_leading || !wrappers[i].is_leading_only) && string_starts(rest, wrappers[i].prefix))
+static bool has_any_word(const char *name, const char *const *words, size_t count) {
+    for (size_t i = 0; name && i < count; i++) {
+        if (name_has_word(name, words[i]))
             return true;
     }
     return false;
 }
 
-const char *key_unwrapped(Arena *arena, const char *name) {
-    bool has_wrapper = false;
-    for (size_t i = 0; i < COUNT_OF(wrappers); i++)
-        has_wrapper |= strstr(name, wrappers[i].prefix) != NULL;
-    if (!has_wrapper)
-        return name;
-    Text plain = {.arena = arena};
-    for (size_t length; *name; name += length) {
-        length = strcspn(name, ".") + (strchr(name, '.') != NULL);
-        if (!starts_with_wrapper(name, !plain.length))
-            text_append(&plain, name, length);
+static bool has_record_word(const char *name) {
+    return has_any_word(name, record_words, COUNT_OF(record_words));
+}
+
+bool key_sounds_like_weight(const char *name) {
+    return has_any_word(key_last_part(name), weight_words, COUNT_OF(weight_words));
+}
+
+bool key_names_records(const char *name) {
+    return has_record_word(name) && !has_any_word(name, weight_words, COUNT_OF(weight_words));
+}
+
+bool key_is_record(const char *name, const char *top, unsigned rank, uint64_t count) {
+    const char *last = key_last_part(name);
+    if (key_is(top ? top : name, KEY_RECORDS) ||
+        (count == 1 && (key_is(top, KEY_CALLBACKS) || key_is(last, KEY_SCORE))))
+        return true;
+    return rank <= 1 && !key_sounds_like_weight(name) && (has_record_word(last) || (top && key_names_records(top)));
+}
+
+bool key_is_stale_buffer(const char *name, unsigned rank) {
+    return key_is(name, KEY_STALE_BUFFER) || (rank == 4 && key_is(name, KEY_CAUSAL_MASK));
+}
+
+StateKind key_state_kind(const char *name) {
+    const char *last = key_last_part(name), *underscore = strrchr(last, '_');
+    for (size_t i = 0; i < COUNT_OF(state_words); i++) {
+        if (string_equal(underscore ? underscore + 1 : last, state_words[i].word))
+            return state_words[i].kind;
     }
-    return text_string(&plain);
+    return STATE_NONE;
 }

@@ -1,30 +1,22 @@
 /* Integer and boolean tensors, which may be counters, indices or packed weights. */
 #include "flow/plan/plan_private.h"
 
-#include <string.h>
-
 #define COMPARE_BUDGET (64 * MIB)
 enum { STEP_BYTES = 32768, LARGEST_COUNTER = 1024 };
 
-static Error *tensors_differ(Reading *reading, const Tensor *a, const Tensor *b, bool *differ) {
-    uint8_t first[STEP_BYTES], second[STEP_BYTES];
-    for (uint64_t offset = 0; offset < a->size && !*differ && !tensor_same(a, b); offset += STEP_BYTES) {
-        size_t length = min_u64(a->size - offset, STEP_BYTES);
-        TRY(reading_use_slot(reading, 0));
-        TRY(tensor_read(a, reading, NULL, offset, length, first));
-        TRY(reading_use_slot(reading, 1));
-        TRY(tensor_read(b, reading, NULL, offset, length, second));
-        *differ = memcmp(first, second, length) != 0;
-    }
+/* source is the first that differs, or the number of sources. */
+static Error *refuse(Planner *planner, Slot *slot, const char *heading, size_t source) {
+    const char **values = NEW_ARRAY(planner->scratch, const char *, planner->source_count + 1);
+    values[source] = "different";
+    Mismatch mismatch = mismatch_to_spare(
+        slot, heading, "--keep takes a tensor from the template. If they are counts: --ints sum or mean.");
+    mismatch.values = values;
+    planner_refuse(planner, mismatch);
+    slot->is_refused = true;
     return NULL;
 }
 
-static Error *refuse(Planner *planner, const Slot *slot, const char *why) {
-    return hint_keep(planner, slot,
-                     error_hint(refuse_tensor(slot, why), "To say what integers do: --ints template, sum or mean"));
-}
-
-Error *decide_integers(Planner *planner, const Slot *slot, MixOp *op, const char **reason) {
+Error *decide_integers(Planner *planner, Slot *slot, MixOp *op, const char **reason) {
     const Tensor *usual = slot->exposed.entry->tensor;
     bool is_chosen = options_has(planner->options, OPTION_INTS), is_boolean = usual->dtype == DTYPE_BOOL;
     IntsMode mode = is_boolean ? INTS_TEMPLATE : planner->options->ints;
@@ -40,24 +32,22 @@ Error *decide_integers(Planner *planner, const Slot *slot, MixOp *op, const char
         if (!entry || entry == slot->exposed.entry || planner_weight(planner, source) == 0)
             continue;
         if (!is_affordable && mode == INTS_TEMPLATE)
-            return is_chosen
-                       ? NULL
-                       : refuse(planner, slot, "it holds integers beyond the first 64 MiB, which are not compared");
+            return is_chosen ? NULL
+                             : refuse(planner, slot,
+                                      "These integers lie beyond the first 64 MiB, which are not compared (--keep "
+                                      "those that you know to be the same)",
+                                      planner->source_count);
         TRY(tensors_differ(planner->reading, usual, entry->tensor, &differ));
     }
     if (!differ) {
         *reason = "identical in every source";
         return NULL;
     }
-    const char *label = planner_label(planner, source - 1);
     if (mode == INTS_ERROR)
-        return refuse(planner, slot, arena_format(planner->scratch, "its integers differ in %s", label));
-    if (!is_chosen && usual->size / dtype_size(usual->dtype) > LARGEST_COUNTER)
-        return refuse(planner, slot,
-                      arena_format(planner->scratch,
-                                   "its integers differ in %s, and with over 1,024 elements they may "
-                                   "be packed weights",
-                                   label));
+        return refuse(planner, slot, "These integers differ", source - 1);
+    if (!is_chosen && element_count(usual) > LARGEST_COUNTER)
+        return refuse(planner, slot, "These integers differ, and with over 1,024 elements they may be packed weights",
+                      source - 1);
     *op = mode == INTS_SUM ? MIX_INTEGER_SUM : mode == INTS_MEAN ? MIX_INTEGER_MEAN : MIX_COPY;
     *reason = mode == INTS_SUM    ? "ints sum"
               : mode == INTS_MEAN ? "ints mean"

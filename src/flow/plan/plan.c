@@ -46,14 +46,8 @@ static void choose_formats(Planner *planner, bool single_file) {
         bool is_flat = options->bare || (format->is_flat && options_has(options, OPTION_ROOT)) ||
                        (plan->archive && !plan->keeps_archive) || (format->write_file && changes_files);
         VEC_PUSH(planner->arena, &plan->models,
-                 (ModelPlan){model, format, model->is_extra || (format == model->format && !is_flat), {0}});
+                 (ModelPlan){model, format, model->is_extra || (format == model->format && !is_flat), .outputs = {0}});
     }
-}
-
-/* Lightning's callbacks keep their best scores as tensors, which are no weights. */
-static bool is_stray(const Output *output) {
-    return output->role == ROLE_OTHER && output->mix && dtype_is_averaged(output->mix->dtype) &&
-           !(mix_rank(output->mix) == 0 && string_equal(output->entry->top, "callbacks"));
 }
 
 /* A flat file whose names all start with one key will not load into the model that was saved under that key. */
@@ -72,31 +66,20 @@ static void suggest_root(Planner *planner) {
 }
 
 static void add_warnings(Planner *planner) {
-    const Output *stray = NULL;
-    size_t strays = 0;
-    bool has_lora = false, has_batch_norm = false;
-    FOR_EACH (each, planner->plan->outputs) {
-        const Output *output = *each;
-        if (output->fate == FATE_AVERAGED) {
-            has_lora |=
-                strstr(output->id, "lora_A") || strstr(output->id, "lora_down") || strstr(output->id, "lora.down");
-            has_batch_norm |= string_ends(output->id, "running_mean") || string_ends(output->id, "running_var");
-        } else if (is_stray(output)) {
-            stray = strays++ && stray->entry->tensor->size >= output->entry->tensor->size ? stray : output;
+    FOR_EACH (model, planner->plan->models) {
+        if (model->unties_embeddings)
+            WARN(planner, "some sources do not tie their embeddings, so %s says that the average does not",
+                 path_join(planner->scratch, model->model->folder, "config.json"));
+    }
+    FOR_EACH (output, planner->plan->outputs) {
+        const char *id = (*output)->id;
+        if ((*output)->fate == FATE_AVERAGED &&
+            (strstr(id, "lora_A") || strstr(id, "lora_down") || strstr(id, "lora.down"))) {
+            WARN(planner,
+                 "LoRA factors are averaged one by one, and the mean of factors is not the mean of their products");
+            break;
         }
     }
-    if (has_lora)
-        WARN(planner,
-             "LoRA factors are averaged one by one, and the mean of factors is not the mean of their products");
-    if (has_batch_norm)
-        WARN(planner, "BatchNorm running statistics are averaged; SWA would recompute them on data");
-    if (stray)
-        WARN(planner,
-             "%zu float tensor%s outside the root, such as \"%s\", %s copied from the template, not averaged; "
-             "--root names what to average",
-             strays, strays == 1 ? "" : "s", stray->id, strays == 1 ? "is" : "are");
-    if (planner->plan->unties_embeddings)
-        WARN(planner, "some sources do not tie their embeddings, so config.json says that the average does not");
 }
 
 static Error *check_something_is_shown(const Planner *planner) {
@@ -121,9 +104,13 @@ static Error *make(Planner *planner, const Catalog *assets, bool single_file) {
         VEC_PUSH(planner->arena, &plan->warnings, *warning);
     choose_formats(planner, single_file);
     TRY(pair_sources(planner));
+    TRY(check_pairing(planner));
+    TRY(check_state(planner));
     TRY(decide_fates(planner));
+    TRY(check_objects(planner, assets));
     TRY(check_quantisation(planner));
     TRY(check_companions(planner, assets));
+    check_patterns(planner);
     TRY(planner_refusal(planner));
     if (planner->is_blend)
         add_warnings(planner);

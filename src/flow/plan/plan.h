@@ -9,6 +9,7 @@ typedef struct {
     const Model *model;
     const Format *format; /* never an archive */
     bool is_native;
+    bool unties_embeddings; /* its config ties them, but the average does not */
     VEC(Output *) outputs;
 } ModelPlan;
 
@@ -19,7 +20,6 @@ typedef struct {
     const Format *archive; /* to pack the view into, or NULL */
     bool keeps_archive;    /* the template has the members of that archive already */
     bool hide_train_state;
-    bool unties_embeddings; /* the template's config ties them, but the average does not */
     bool uses_asset_config;
     Strings warnings;
 } Plan;

@@ -22,6 +22,10 @@ typedef struct {
     const Entry **entries;
     bool is_added;
     bool is_kept, is_dropped; /* by the options */
+    bool is_beside_root;      /* a weight, though it lies outside every root */
+    bool is_omitted;          /* the template's loader makes it from the tensor that it is tied to */
+    bool is_refused;
+    const char *copy_reason; /* if set, it is the template's although it could be averaged */
 } Slot;
 
 typedef struct Refusal Refusal;
@@ -38,6 +42,11 @@ typedef struct {
     VEC(Slot *) slots;
     Map weights_by_id;
     uint64_t compared_bytes;
+    bool *keep_used, *drop_used; /* for each pattern */
+    struct {
+        bool is_surveyed, has_other_widths;
+        size_t reshaped; /* tensors of another shape, but for added tokens */
+    } shapes;
     Refusal *refusal;    /* NULL while nothing is refused */
     Error *read_failure; /* of a config that was only being consulted */
 } Planner;
@@ -48,6 +57,14 @@ static inline const char *planner_label(const Planner *planner, size_t source) {
 
 static inline double planner_weight(const Planner *planner, size_t source) {
     return planner->recipe->ingredients.items[source].weight;
+}
+
+static inline bool slot_is_complete(const Planner *planner, const Slot *slot) {
+    for (size_t source = 0; source < planner->source_count; source++) {
+        if (!slot->entries[source])
+            return false;
+    }
+    return true;
 }
 
 #define WARN(planner, ...) \
@@ -65,6 +82,8 @@ typedef struct {
     const char *value;
 } Mismatch;
 
+/* One that is settled by taking the tensor from the template, or by leaving it out if the template lacks it. */
+Mismatch mismatch_to_spare(const Slot *slot, const char *heading, const char *advice);
 /* The strings are copied. */
 void planner_refuse(Planner *planner, Mismatch mismatch);
 /* NULL if nothing was refused. */
@@ -75,9 +94,34 @@ const char *pattern_of_name(Arena *arena, const char *name);
 /* Ids go to id_arena. *has_root says whether a root option, if any, matched. */
 MUST_USE Error *expose(Arena *arena, Arena *id_arena, const Catalog *catalog, const Options *options,
                        Exposure *exposure, bool *has_root);
+/* The entry of each is that of a PickledObject. */
+Exposure expose_objects(Arena *arena, const Catalog *catalog, const Options *options);
+/* The id that it would have under another name. */
+const char *exposed_id_with(Arena *arena, const Exposed *exposed, const char *name);
+const char *exposed_plain_id(Arena *arena, const Exposed *exposed);
+
 MUST_USE Error *pair_sources(Planner *planner);
+/* Gives a source's unpaired tensors the template's names, where a prefix is all that parts them. */
+void respell_by_prefix(Planner *planner, Arena *arena, size_t source, Exposure *unpaired);
+MUST_USE Error *settle_ties(Planner *planner);
+MUST_USE Error *find_weights_beside_roots(Planner *planner);
+MUST_USE Error *check_pairing(Planner *planner);
+
+/* option is keep or drop. These note which patterns are used; check_patterns then refuses the rest. */
+bool planner_matches(Planner *planner, OptionId option, const char *name);
+bool planner_keeps_file(Planner *planner, const char *folder, const char *name);
+void check_patterns(Planner *planner);
+
+MUST_USE Error *check_state(Planner *planner);
+MUST_USE Error *check_objects(Planner *planner, const Catalog *assets);
+/* Refuses what the sources disagree in. True if the tensor is averaged once that is settled, and not kept. */
+bool check_agreement(Planner *planner, const Slot *slot);
+/* Whether loaders ignore it, so that a source may lack it. */
+bool slot_is_stale(const Slot *slot);
+/* NULL if the view shows it. */
+const char *reason_to_drop(const Planner *planner, const Slot *slot);
 MUST_USE Error *decide_fates(Planner *planner);
-MUST_USE Error *decide_integers(Planner *planner, const Slot *slot, MixOp *op, const char **reason);
+MUST_USE Error *decide_integers(Planner *planner, Slot *slot, MixOp *op, const char **reason);
 MUST_USE Error *check_integer_mix(Planner *planner, const Mix *mix);
 /* Codes and their scales must be kept together, or not be there. */
 MUST_USE Error *check_quantisation(Planner *planner);
@@ -91,6 +135,17 @@ typedef struct {
 /* What the config.json of a folder says; nothing if it has none. */
 ModelConfig read_model_config(Planner *planner, size_t source, const char *folder);
 
-/* Starts a refusal, to which the caller adds lines; and ends one with the usual way out. */
-MAKES_ERROR Error *refuse_tensor(const Slot *slot, const char *why);
-MAKES_ERROR Error *hint_keep(Planner *planner, const Slot *slot, Error *error);
+/* values.c */
+enum { VALUES_AT_ONCE = 1024 };
+/* At most VALUES_AT_ONCE elements of a float tensor. */
+MUST_USE Error *tensor_values(Reading *reading, const Tensor *tensor, uint64_t first, size_t count, double *values);
+/* Floats of two dtypes are compared by value. It stops at the first difference. */
+MUST_USE Error *tensors_differ(Reading *reading, const Tensor *a, const Tensor *b, bool *differ);
+/* Whether any source that has a weight differs from usual. */
+MUST_USE Error *slot_differs(Planner *planner, const Slot *slot, const Tensor *usual, bool *differs);
+MUST_USE Error *tensor_first_rows(Arena *arena, const Tensor *tensor, uint64_t rows, const Tensor **first);
+uint64_t element_count(const Tensor *tensor);
+/* These two accept NULL. */
+bool is_float(const Tensor *tensor);
+/* Whether their shapes differ at most in the length of the first axis. */
+bool have_same_rows(const Tensor *a, const Tensor *b);

@@ -51,13 +51,14 @@ Error *check_quantisation(Planner *planner) {
     bool any_kept = false;
     FOR_EACH (each, plan->outputs) {
         const Output *output = *each;
-        any_kept |= output->is_kept;
+        bool is_kept = output->is_kept && planner->slots.items[each - plan->outputs.items]->is_kept;
+        any_kept |= is_kept;
         if (output->role != ROLE_WEIGHT || output->fate == FATE_DROPPED || !holds_codes(output))
             continue;
+        if (quantised && !is_kept)
+            return refuse(arena_format(planner->scratch, "\"%s\"", output->id), quantised);
         if (output->is_kept)
             map_put_bytes(planner->scratch, &kept_codes, output->id, module_length(output->id), output);
-        else if (quantised)
-            return refuse(arena_format(planner->scratch, "\"%s\"", output->id), quantised);
     }
     if (quantised && !any_kept)
         return refuse("these sources", quantised);
@@ -65,9 +66,10 @@ Error *check_quantisation(Planner *planner) {
         const Output *output = plan->outputs.items[i];
         const Output *codes = map_get_bytes(&kept_codes, output->id, module_length(output->id));
         if (codes && output->fate == FATE_AVERAGED && member_is(output, SCALES)) {
-            const char *why =
-                arena_format(planner->scratch, "it is a scale of the quantised \"%s\", which is kept", codes->id);
-            return hint_keep(planner, planner->slots.items[i], refuse_tensor(planner->slots.items[i], why));
+            planner_refuse(
+                planner, mismatch_to_spare(
+                             planner->slots.items[i],
+                             "These are scales of quantised tensors that are kept, and must be kept with them", NULL));
         }
     }
     return NULL;

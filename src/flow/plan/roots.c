@@ -107,13 +107,45 @@ static Error *missing_root(Arena *arena, const Catalog *catalog, const Options *
         "Its keys that hold tensors: %s", text_string(&list));
 }
 
-Error *expose(Arena *arena, Arena *id_arena, const Catalog *catalog, const Options *options, Exposure *exposure,
-              bool *has_root) {
+static Map find_crowded_folders(Arena *arena, const Catalog *catalog) {
     Map occupied = {0}, crowded = {0};
     FOR_EACH (model, catalog->models) {
         if ((*model)->entries.count && map_put(arena, &occupied, (*model)->folder, *model))
             map_put(arena, &crowded, (*model)->folder, *model);
     }
+    return crowded;
+}
+
+Exposure expose_objects(Arena *arena, const Catalog *catalog, const Options *options) {
+    Map crowded = find_crowded_folders(arena, catalog);
+    Exposure exposure = {0};
+    for (size_t i = 0; i < catalog->models.count; i++) {
+        const Model *model = catalog->models.items[i];
+        if (!model->objects.count)
+            continue;
+        Roots roots = choose_roots(arena, model, options);
+        const char *qualifier = qualifier_of(arena, model, &crowded);
+        FOR_EACH (object, model->objects) {
+            Exposed exposed = expose_entry(arena, &object->entry, &roots, qualifier);
+            exposed.model = i;
+            VEC_PUSH(arena, &exposure, exposed);
+        }
+    }
+    return exposure;
+}
+
+const char *exposed_id_with(Arena *arena, const Exposed *exposed, const char *name) {
+    int length = (int)(strlen(exposed->id) - strlen(exposed->name));
+    return name == exposed->name ? exposed->id : arena_format(arena, "%.*s%s", length, exposed->id, name);
+}
+
+const char *exposed_plain_id(Arena *arena, const Exposed *exposed) {
+    return exposed_id_with(arena, exposed, key_plain(arena, exposed->name));
+}
+
+Error *expose(Arena *arena, Arena *id_arena, const Catalog *catalog, const Options *options, Exposure *exposure,
+              bool *has_root) {
+    Map crowded = find_crowded_folders(arena, catalog);
     *exposure = (Exposure){0};
     *has_root = !options_has(options, OPTION_ROOT);
     for (size_t i = 0; i < catalog->models.count; i++) {

@@ -61,9 +61,30 @@ static Error *forget_absent_weights(Arena *arena, const Tree *tree, const char *
     return json_set_member(arena, *config, WEIGHT_FILE_SETTING, "null", config);
 }
 
+static bool is_config_to_untie(const View *view, const char *path) {
+    FOR_EACH (model, view->plan.models) {
+        if (model->unties_embeddings && string_equal(path, path_join(view->arena, model->model->folder, "config.json")))
+            return true;
+    }
+    return false;
+}
+
+/* A multimodal model says it again for its language model. */
+static Error *untie(Arena *arena, Span *config) {
+    Span inner, setting = {0};
+    TRY(json_find_member(arena, *config, "text_config", &inner));
+    if (inner.start && *inner.start == '{')
+        TRY(json_find_member(arena, inner, TIES_SETTING, &setting));
+    if (setting.start) {
+        TRY(json_set_member(arena, inner, TIES_SETTING, "false", &inner));
+        TRY(json_set_member(arena, *config, "text_config", arena_substring(arena, inner.start, inner.length), config));
+    }
+    return json_set_member(arena, *config, TIES_SETTING, "false", config);
+}
+
 static Error *add_file(View *view, Reading *reading, Tree *tree, const char *path, const Bytes *bytes) {
     DType dtype = view->recipe.options.dtype;
-    bool unties = view->plan.unties_embeddings && string_equal(path, "config.json");
+    bool unties = is_config_to_untie(view, path);
     const Options *options = &view->recipe.options;
     bool may_rename = options->format || options->shard_size || options_has(options, OPTION_ASSETS);
     if (!string_equal(path_base(path), "config.json") || (!dtype && !unties && !may_rename))
@@ -77,7 +98,7 @@ static Error *add_file(View *view, Reading *reading, Tree *tree, const char *pat
     if (dtype)
         TRY_IN(set_dtype(scratch, path, dtype, &config), "%s", bytes->name);
     if (unties)
-        TRY_IN(json_set_member(scratch, config, TIES_SETTING, "false", &config), "%s", bytes->name);
+        TRY_IN(untie(scratch, &config), "%s", bytes->name);
     return tree_add_text(tree, path, config.start, config.length);
 }
 

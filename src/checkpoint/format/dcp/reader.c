@@ -9,7 +9,6 @@
 #define COMMON_FILE "common.pt"
 #define COMMON_VALUE "common_state/shard_0_1"
 /* An object that is larger may well hold weights. */
-#define SMALL_OBJECT_BYTES (256 * KIB)
 
 typedef struct {
     Scan *scan;
@@ -77,16 +76,20 @@ static void warm_records(const Reader *reader) {
     fetch_warm(fetch);
 }
 
-static Error *add_tensor(const Reader *reader, const DcpValue *value) {
-    Scan *scan = reader->scan;
-    size_t number = (size_t)(value - reader->metadata->values.items);
-    Entry entry = {.name = arena_string(scan->arena, value->name),
-                   .is_train_state = value->is_train_state,
-                   .origin = arena_copy(scan->arena, &number, sizeof number)};
+static Entry entry_of(Arena *arena, const DcpValue *value) {
+    Entry entry = {.name = arena_string(arena, value->name), .is_train_state = value->is_train_state};
     const Pickle *top = pickle_length(value->path) > 1 ? pickle_at(value->path, 0) : NULL;
     if (top && top->count < strlen(value->name) && pickle_string(top) && string_starts(value->name, top->text) &&
         value->name[top->count] == '.')
-        entry.top = arena_string(scan->arena, top->text);
+        entry.top = arena_string(arena, top->text);
+    return entry;
+}
+
+static Error *add_tensor(const Reader *reader, const DcpValue *value) {
+    Scan *scan = reader->scan;
+    size_t number = (size_t)(value - reader->metadata->values.items);
+    Entry entry = entry_of(scan->arena, value);
+    entry.origin = arena_copy(scan->arena, &number, sizeof number);
 
     AUTO(arena) Arena *scratch = arena_new();
     Piece *pieces = NEW_ARRAY(scratch, Piece, value->records.count);
@@ -105,14 +108,14 @@ static Error *add_tensor(const Reader *reader, const DcpValue *value) {
     return catalog_add_entry(scan->catalog, reader->model, entry);
 }
 
-static void warn_of_large_object(const Reader *reader, const DcpValue *value) {
-    Scan *scan = reader->scan;
-    uint64_t size = value->records.items[0]->length;
-    if (size > SMALL_OBJECT_BYTES && !value->is_train_state &&
-        !string_matches(value->name, COMMON_VALUE " *_extra_state* dataloader*"))
-        VEC_PUSH(scan->arena, &scan->catalog->warnings,
-                 arena_format(scan->arena, "\"%s\" is a pickled object of %s: any tensors in it are not averaged",
-                              value->name, size_to_string(scan->arena, size)));
+static Error *add_object(const Reader *reader, const DcpValue *value) {
+    Arena *arena = reader->scan->arena;
+    if (value->is_train_state || string_equal(value->name, COMMON_VALUE))
+        return NULL;
+    PickledObject object = {.entry = entry_of(arena, value)};
+    TRY(record_bytes(arena, reader, value->records.items[0], &object.bytes));
+    VEC_PUSH(arena, &reader->model->objects, object);
+    return NULL;
 }
 
 /* NULL unless it is a small, readable PyTorch file: these objects are otherwise only copied. */
@@ -227,12 +230,8 @@ static Error *read_folder(Scan *scan, const char *folder, Listing *listing) {
     }
     warm_records(&reader);
     const char *name = store_name(scan->store, scratch, folder);
-    FOR_EACH (value, reader.metadata->values) {
-        if (value->dtype)
-            TRY_IN(add_tensor(&reader, value), "%s: \"%s\"", name, value->name);
-        else
-            warn_of_large_object(&reader, value);
-    }
+    FOR_EACH (value, reader.metadata->values)
+        TRY_IN((value->dtype ? add_tensor : add_object)(&reader, value), "%s: \"%s\"", name, value->name);
     TRY(claim_files(&reader, listing));
     if (scan->catalog->step == NO_STEP)
         scan->catalog->step = find_step(&reader);

@@ -6,7 +6,10 @@
 
 /* The node of the template that is the root of these outputs, or NULL. */
 static const Place *find_root(const WriteJob *job, const TorchFile *file) {
-    const char *root = job->output_count ? job->outputs[0]->root : NULL;
+    const char *root = NULL;
+    /* Weights beside the root have the root "". */
+    for (size_t i = 0; i < job->output_count && !(root && *root); i++)
+        root = job->outputs[i]->root;
     if (!file || !root)
         return NULL;
     size_t length = strlen(root) - string_ends(root, ".");

@@ -15,6 +15,9 @@ MUST_USE Error *torch_load(Arena *arena, const Bytes *bytes, Reading *reading, c
 /* A file that holds one bare tensor. Only the tensor is left in arena, and it is one piece. */
 MUST_USE Error *torch_load_tensor(Arena *arena, const Bytes *bytes, Reading *reading, const Tensor **tensor);
 
+/* Whether a PyTorch file or a plain pickle holds floats that may be weights. What cannot be read may hold any. */
+MUST_USE Error *torch_holds_weights(const Bytes *bytes, Reading *reading, bool *holds);
+
 const Pickle *torch_root(const TorchFile *file);
 /* The step that a checkpoint's top-level object records, or NO_STEP. */
 int64_t torch_find_step(const Pickle *root);

@@ -53,6 +53,9 @@ const char *torch_storage_type(DType dtype);
 const Pickle *torch_wrap_like(Arena *arena, const Pickle *original, const Pickle *plain);
 bool torch_requires_grad(const Pickle *node);
 
+/* objects.c. Fills in all but the entry. */
+bool torch_float_array(Arena *arena, const Pickle *node, PickledObject *array);
+
 /* walk.c */
 MUST_USE Error *torch_list_tensors(Catalog *catalog, Model *model, WeightFile *weights, TorchFile *file);
 

@@ -16,22 +16,19 @@ typedef struct {
 } Visit;
 
 typedef struct {
-    const Place *place;
-    const char *top;
-    bool is_train_state;
-} Found;
-
-typedef struct {
     Arena *arena, *scratch;
     TorchFile *file;
-    VEC(Found) found;
+    Model *model;
+    WeightFile *weights;
+    VEC(Entry) found;
     Map visits;
     Text name;
     const char *top; /* made when the first tensor under it is found */
     size_t top_length, branch, cycles_cut;
     uint64_t steps, bytes;
-    unsigned depth, nesting, optimisers;
-    bool is_flat; /* the root is a module, so its first keys are not candidates for a root */
+    unsigned depth, nesting, optimisers, transients;
+    const Pickle *unsaved_buffers; /* their names, while a module's buffers are walked */
+    bool is_flat;                  /* the root is a module, so its first keys are not candidates for a root */
 } Walk;
 
 static Error *charge(Walk *walk, uint64_t steps, uint64_t bytes) {
@@ -42,17 +39,36 @@ static Error *charge(Walk *walk, uint64_t steps, uint64_t bytes) {
     return NULL;
 }
 
-static Error *add_tensor(Walk *walk, Place *place) {
-    if (walk->found.count == MAX_TENSORS)
-        return error_new("it holds more than the limit of %d tensors", MAX_TENSORS);
-    TRY(charge(walk, 0, walk->name.length + sizeof(Found)));
+/* What the path so far says of whatever lies at its end. */
+static Entry entry_here(Walk *walk) {
     bool is_nested = walk->nesting > 1 && !walk->is_flat;
     if (is_nested && !walk->top)
         walk->top = arena_substring(walk->arena, walk->name.data, walk->top_length);
-    VEC_PUSH(walk->scratch, &walk->found, (Found){place, is_nested ? walk->top : NULL, walk->optimisers > 0});
-    const char *name = walk->nesting ? arena_substring(walk->arena, walk->name.data, walk->name.length) : "tensor";
-    VEC_PUSH(walk->arena, &walk->file->names, name);
+    return (Entry){.name = walk->nesting ? arena_substring(walk->arena, walk->name.data, walk->name.length) : "tensor",
+                   .top = is_nested ? walk->top : NULL,
+                   .is_train_state = walk->optimisers > 0,
+                   .is_transient = walk->transients > 0,
+                   .file = walk->weights};
+}
+
+static Error *add_tensor(Walk *walk, Place *place) {
+    if (walk->found.count == MAX_TENSORS)
+        return error_new("it holds more than the limit of %d tensors", MAX_TENSORS);
+    TRY(charge(walk, 0, walk->name.length + sizeof(Entry)));
+    Entry entry = entry_here(walk);
+    entry.origin = place;
+    VEC_PUSH(walk->scratch, &walk->found, entry);
+    VEC_PUSH(walk->arena, &walk->file->names, entry.name);
     return NULL;
+}
+
+static Error *note_array(Walk *walk, const Pickle *node) {
+    PickledObject array;
+    if (walk->optimisers || !torch_float_array(walk->arena, node, &array))
+        return NULL;
+    array.entry = entry_here(walk);
+    VEC_PUSH(walk->arena, &walk->model->objects, array);
+    return charge(walk, 0, walk->name.length + 2 * sizeof array);
 }
 
 /* A key that is neither a string nor an integer goes by its position. */
@@ -97,7 +113,33 @@ static bool name_slot(Walk *walk, const Pickle *node, Naming naming, size_t slot
     return true;
 }
 
+/* Module.state_dict leaves out plain attributes, and buffers that were registered as not persistent. */
+static bool is_transient(const Walk *walk, const Pickle *key, Naming naming) {
+    if (naming == NAMING_MODULE_STATE)
+        return !is_module_table(key);
+    for (size_t i = 0; pickle_string(key) && i < pickle_length(walk->unsaved_buffers); i++) {
+        if (string_equal(pickle_string(pickle_at(walk->unsaved_buffers, i)), pickle_string(key)))
+            return true;
+    }
+    return false;
+}
+
 static Error *visit(Walk *walk, const Pickle *node, Naming naming, Place **place);
+
+static Error *visit_value(Walk *walk, const Pickle *node, Naming naming, size_t slot, Place **place) {
+    const Pickle *key = node->kind == PICKLE_DICT ? node->items[slot - 1] : NULL, *outer = walk->unsaved_buffers;
+    TRY(charge(walk, pickle_length(outer), 0));
+    bool is_left_out = key && is_transient(walk, key, naming);
+    if (naming == NAMING_MODULE_STATE)
+        walk->unsaved_buffers =
+            string_equal(pickle_string(key), "_buffers") ? pickle_get(node, "_non_persistent_buffers_set") : NULL;
+    walk->transients += is_left_out;
+    bool is_module_state = slot == PART_STATE && torch_is_module(node);
+    TRY(visit(walk, node->items[slot], is_module_state ? NAMING_MODULE_STATE : NAMING_PLAIN, place));
+    walk->transients -= is_left_out;
+    walk->unsaved_buffers = outer;
+    return NULL;
+}
 
 static Error *visit_slot(Walk *walk, const Pickle *node, Naming naming, size_t slot, Place **place) {
     size_t length = walk->name.length;
@@ -113,8 +155,7 @@ static Error *visit_slot(Walk *walk, const Pickle *node, Naming naming, size_t s
     walk->nesting += is_named;
     if (walk->nesting > MAX_NESTING)
         return pickle_error_too_deep();
-    bool is_module_state = slot == PART_STATE && torch_is_module(node);
-    TRY(visit(walk, node->items[slot], is_module_state ? NAMING_MODULE_STATE : NAMING_PLAIN, place));
+    TRY(visit_value(walk, node, naming, slot, place));
     walk->nesting -= is_named;
     walk->name.length = length;
     return NULL;
@@ -159,6 +200,7 @@ static Error *visit_container(Walk *walk, const Pickle *node, Naming naming, con
     walk->cycles_cut += is_cycle;
     if (is_cycle || known->state == VISIT_BARREN)
         return NULL;
+    TRY(note_array(walk, node));
     size_t cycles_before = walk->cycles_cut;
     known->state = VISIT_OPEN;
     bool is_optimiser = node->kind == PICKLE_DICT && torch_is_optimiser(node);
@@ -187,47 +229,17 @@ static Error *visit(Walk *walk, const Pickle *node, Naming naming, Place **place
     return NULL;
 }
 
-static bool is_numpy_floats(const Pickle *node) {
-    const Pickle *dtype = NULL;
-    if (pickle_is_object(node, NULL, "_reconstruct"))
-        dtype = pickle_at(pickle_part(node, PART_STATE), 2);
-    else if (pickle_is_object(node, NULL, "_frombuffer"))
-        dtype = pickle_at(pickle_part(node, PART_ARGUMENTS), 1);
-    const char *code = pickle_string(pickle_at(pickle_part(dtype, PART_ARGUMENTS), 0));
-    return code && code[0] == 'f';
-}
-
-/* The key of a float array that shares a dict with a tensor, and so may well be a weight; or NULL. */
-static const char *find_numpy_weight(const Place *place) {
-    bool has_tensor = false;
-    for (const Place *child = place->child; child; child = child->next) {
-        const char *key = find_numpy_weight(child);
-        if (key)
-            return key;
-        has_tensor |= !child->child;
-    }
-    const Pickle *dict = has_tensor && place->node->kind == PICKLE_DICT ? place->node : NULL;
-    for (size_t i = 0; i < pickle_dict_length(dict); i++)
-        if (is_numpy_floats(pickle_value_at(dict, i)))
-            return pickle_string(pickle_key_at(dict, i));
-    return NULL;
-}
-
-static Error *add_entries(Walk *walk, Catalog *catalog, Model *model, WeightFile *weights) {
+static Error *add_entries(Walk *walk, Catalog *catalog) {
     Map names = {0};
     for (size_t i = 0; i < walk->found.count; i++) {
-        const Place *place = walk->found.items[i].place;
-        Entry entry = {.name = walk->file->names.items[i],
-                       .top = walk->found.items[i].top,
-                       .is_train_state = walk->found.items[i].is_train_state,
-                       .opaque = torch_opaque_kind(place->node),
-                       .is_quantised = torch_is_quantised(place->node),
-                       .file = weights,
-                       .origin = (void *)place};
+        Entry entry = walk->found.items[i];
+        const Place *place = entry.origin;
+        entry.opaque = torch_opaque_kind(place->node);
+        entry.is_quantised = torch_is_quantised(place->node);
         if (map_put(walk->scratch, &names, entry.name, place))
             return error_new("two of its tensors are named \"%s\"", entry.name);
         TRY_IN(torch_tensor_at(walk->arena, walk->file, place->node, &entry.tensor), "tensor \"%s\"", entry.name);
-        TRY(catalog_add_entry(catalog, model, entry));
+        TRY(catalog_add_entry(catalog, walk->model, entry));
     }
     return NULL;
 }
@@ -237,15 +249,13 @@ Error *torch_list_tensors(Catalog *catalog, Model *model, WeightFile *weights, T
     Walk walk = {.arena = catalog->arena,
                  .scratch = scratch,
                  .file = file,
+                 .model = model,
+                 .weights = weights,
                  .name = {.arena = scratch},
                  .is_flat = torch_is_module(file->root)};
     Place *root = NULL;
     if (may_hold_tensors(file->root))
         TRY(visit(&walk, file->root, NAMING_PLAIN, &root));
     file->places = root;
-    const char *array = root ? find_numpy_weight(root) : NULL;
-    if (array)
-        VEC_PUSH(catalog->arena, &catalog->warnings,
-                 arena_format(catalog->arena, "NumPy arrays, such as \"%s\", are not averaged", array));
-    return add_entries(&walk, catalog, model, weights);
+    return add_entries(&walk, catalog);
 }
