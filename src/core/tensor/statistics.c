@@ -70,36 +70,38 @@ static double squared_distance(const Step *step) {
     return sum;
 }
 
-static Error *add_step(Step *step, const Kernel *kernel, Statistics *statistics) {
+static Error *add_step(Step *step, const Kernel *kernel, Statistics *statistics, double *distances) {
     const Mix *mix = step->mix;
     size_t size = value_size(mix->dtype);
     TRY(mix_compute(mix, kernel, step->reading, NULL, step->start * size, step->count * size, step->raw));
     dtype_load_all(dtype_info(mix->dtype)->component, step->raw, step->count, step->result);
-    if (step->start == 0)
-        memcpy(statistics->first, step->result, min_u64(step->count, FIRST_VALUES) * sizeof(double));
+    if (step->start < FIRST_VALUES)
+        memcpy(statistics->first + step->start, step->result,
+               min_u64(step->count, FIRST_VALUES - step->start) * sizeof(double));
     if (!add_results(step, statistics))
         TRY(find_kinds(step));
     for (size_t term = 0; term < mix->term_count; term++) {
         TRY(load_term(step, term));
-        statistics->distances[term] += squared_distance(step);
+        distances[term] += squared_distance(step);
     }
     return NULL;
 }
 
-Error *statistics_compute(const Mix *mix, const Kernel *kernel, Reading *reading, Statistics *statistics) {
+Error *statistics_add(const Mix *mix, const Kernel *kernel, Reading *reading, Statistics *statistics,
+                      double *distances) {
     Mix shown = *mix;
     if (shown.non_finite != NON_FINITE_ALLOW)
         shown.non_finite = NON_FINITE_SHOW;
-    *statistics = (Statistics){.min = NAN, .max = NAN, .distances = statistics->distances};
     Step *step = calloc(1, sizeof *step);
     if (!step)
         return error_no_memory();
     step->mix = &shown;
     step->reading = reading;
+    step->start = mix->first_rows ? statistics_value_count(mix->first_rows) : 0;
     Error *error = NULL;
     for (uint64_t count = statistics_value_count(mix); step->start < count && !error; step->start += STEP_VALUES) {
         step->count = min_u64(count - step->start, STEP_VALUES);
-        error = add_step(step, kernel, statistics);
+        error = add_step(step, kernel, statistics, distances);
     }
     free(step);
     return error;

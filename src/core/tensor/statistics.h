@@ -3,6 +3,8 @@
 
 #include "core/tensor/mix.h"
 
+#include <math.h>
+
 enum { FIRST_VALUES = 8 };
 
 typedef struct {
@@ -10,11 +12,13 @@ typedef struct {
     double min, max;     /* of all but NaNs; NaN if there is nothing else */
     double sum, squares; /* of the finite values */
     uint64_t nans, infinities;
-    /* The caller's zeroed array: each term's squared distance from the finite values of the result. It is NaN or
-     * infinity for a term that is to blame for such a value. */
-    double *distances;
 } Statistics;
 
+#define NO_STATISTICS ((Statistics){.min = NAN, .max = NAN})
+
 uint64_t statistics_value_count(const Mix *mix);
-/* Reads the terms whole, and is not stopped by NaN or infinity. Uses no arena. The caller then calls reading_verify. */
-MUST_USE Error *statistics_compute(const Mix *mix, const Kernel *kernel, Reading *reading, Statistics *statistics);
+/* Adds the values that the mix's own terms give, which leaves out its first_rows. NaN and infinity do not stop it.
+ * To distances it adds each term's squared distance from the finite values of the result, or the NaN or infinity that
+ * the term is to blame for. Uses no arena. The caller then calls reading_verify. */
+MUST_USE Error *statistics_add(const Mix *mix, const Kernel *kernel, Reading *reading, Statistics *statistics,
+                               double *distances);

@@ -24,20 +24,29 @@ static void list_sources(Survey *survey, const Recipe *recipe) {
     check->unread_sources = recipe->ingredients.count - check->sources.count;
 }
 
+static uint64_t element_count(const Mix *mix) {
+    return mix ? mix_size(mix, NULL) / dtype_size(mix->dtype) : 0;
+}
+
 static void list_subjects(Survey *survey, const Plan *plan) {
     AUTO(arena) Arena *scratch = arena_new();
     Map seen = {0};
     FOR_EACH (each, plan->outputs) {
         const Output *output = *each;
-        /* Sources are compared on the rows that they all have. */
-        while (output->first_rows)
-            output = output->first_rows;
-        if ((*each)->fate == FATE_AVERAGED && dtype_is_averaged(output->mix->dtype) && mix_size(output->mix, NULL) &&
-            !map_put_bytes(scratch, &seen, &output->mix, sizeof(Mix *), output))
-            VEC_PUSH(survey->arena, &survey->subjects,
-                     (Subject){.id = output->id, .mix = output->mix, .term_sources = output->term_sources});
+        if (output->fate != FATE_AVERAGED || !dtype_is_averaged(output->mix->dtype) ||
+            map_put_bytes(scratch, &seen, &output->mix, sizeof(Mix *), output))
+            continue;
+        survey->check->tensor_count++;
+        for (const Output *rows = output; rows; rows = rows->first_rows) {
+            Subject subject = {.id = output->id,
+                               .mix = rows->mix,
+                               .term_sources = rows->term_sources,
+                               .first = element_count(rows->mix->first_rows),
+                               .end = element_count(rows->mix)};
+            if (subject.first < subject.end)
+                VEC_PUSH(survey->arena, &survey->subjects, subject);
+        }
     }
-    survey->check->tensor_count = survey->subjects.count;
 }
 
 static int compare_ids(const void *left, const void *right) {
@@ -114,7 +123,7 @@ static int compare_spreads(const void *left, const void *right) {
 static void rank_tensors(const Survey *survey) {
     Check *check = survey->check;
     FOR_EACH (subject, survey->subjects)
-        if (subject->result.spread > 0)
+        if (subject->first == 0 && subject->result.spread > 0)
             VEC_PUSH(survey->arena, &check->tensors, subject->result);
     if (check->tensors.count)
         qsort(check->tensors.items, check->tensors.count, sizeof(CheckedTensor), compare_spreads);

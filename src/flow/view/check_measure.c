@@ -35,10 +35,6 @@ typedef struct {
     bool is_stopped;
 } Pass;
 
-static uint64_t element_count(const Subject *subject) {
-    return mix_size(subject->mix, NULL) / dtype_size(subject->mix->dtype);
-}
-
 static uint64_t element_bytes(const Subject *subject) {
     uint64_t size = 0;
     for (size_t term = 0; term < subject->mix->term_count; term++)
@@ -76,13 +72,14 @@ static bool take_stretch(Pass *pass, Stretch *stretch) {
     Stretch *next = &pass->next;
     if (pass->is_stopped || next->subject == pass->survey->subjects.items + pass->survey->subjects.count)
         return false;
-    if (next->first == 0) {
+    if (!next->tally) {
+        next->first = next->subject->first;
         for (next->tally = pass->tallies; next->tally->users;)
             next->tally++;
         next->tally->users = 1; /* until the subject's last stretch is taken */
     }
     const Mix *mix = next->subject->mix;
-    uint64_t block = mix_block_size(mix, NULL), left = element_count(next->subject) - next->first;
+    uint64_t block = mix_block_size(mix, NULL), left = next->subject->end - next->first;
     next->count = min_u64(left, divide_up(STRETCH_BYTES, block) * block / dtype_size(mix->dtype));
     *stretch = *next;
     next->first += next->count;
@@ -222,7 +219,7 @@ static void prepare(Pass *pass, size_t threads) {
     size_t sources = check->sources.count, terms = 0;
     FOR_EACH (subject, pass->survey->subjects) {
         terms = max_u64(terms, subject->mix->term_count);
-        check->source_bytes += element_count(subject) * element_bytes(subject);
+        check->source_bytes += (subject->end - subject->first) * element_bytes(subject);
     }
     pass->first_flawed = NEW_ARRAY(arena, const Subject *, sources);
     pass->comparisons = NEW_ARRAY(arena, Comparison, threads);

@@ -3,11 +3,12 @@
 
 #include "flow/view/check.h"
 
-/* A tensor to compare. Tied ones are listed once. */
+/* A tensor to compare. Tied ones are listed once, and one with first_rows once for each band of rows. */
 typedef struct {
     const char *id;
     const Mix *mix;
     const uint16_t *term_sources; /* places in the recipe */
+    uint64_t first, end;          /* elements */
     CheckedLayer *layer;
     CheckedTensor result;
 } Subject;

@@ -39,7 +39,15 @@ static void put_name(Page *page, const char *name) {
     put(page, "\n");
 }
 
-static void put_summary(Page *page, const View *view, const Output *output, const Statistics *figures) {
+/* Of a tensor that is longer in some sources, the rows that they all have. */
+static const Output *common_rows(const Output *output) {
+    while (output->first_rows)
+        output = output->first_rows;
+    return output;
+}
+
+static void put_summary(Page *page, const View *view, const Output *output, const Statistics *figures,
+                        const double *distances) {
     const Mix *mix = output->mix;
     uint64_t count = statistics_value_count(mix);
     put(page, "name   ");
@@ -59,25 +67,43 @@ static void put_summary(Page *page, const View *view, const Output *output, cons
     put(page, "nan    %16.16g\ninf    %16.16g\n", (double)(figures->nans % (1ULL << 53)),
         (double)(figures->infinities % (1ULL << 53)));
     put(page, "\ndistance of each source from the average (L2), or the nan or inf that it brings in:\n");
-    for (size_t term = 0; term < mix->term_count; term++) {
-        put(page, "       " NUMBER "  ", figures->distances ? fabs(sqrt(figures->distances[term])) : 0);
-        put_name(page, view->recipe.ingredients.items[output->term_sources[term]].candidate.label);
+    const Output *common = common_rows(output);
+    for (size_t term = 0; term < common->mix->term_count; term++) {
+        put(page, "       " NUMBER "  ", distances ? fabs(sqrt(distances[term])) : 0);
+        put_name(page, view->recipe.ingredients.items[common->term_sources[term]].candidate.label);
     }
 }
 
 size_t summary_size(const View *view, const Output *output) {
     Page page = {0};
-    put_summary(&page, view, output, &(Statistics){0});
+    put_summary(&page, view, output, &(Statistics){0}, NULL);
     return page.length;
 }
 
+/* The terms of later rows are some of those of the common rows, in the same order. */
+static void move_distances(const Output *rows, double *own, const Output *common, double *distances) {
+    for (size_t term = 0, from = 0; term < common->mix->term_count && from < rows->mix->term_count; term++) {
+        if (common->term_sources[term] == rows->term_sources[from]) {
+            distances[term] += own[from];
+            own[from++] = 0;
+        }
+    }
+}
+
 Error *summary_compute(const View *view, const Output *output, Reading *reading, char *text, size_t size) {
-    Statistics figures = {.distances = calloc(output->mix->term_count, sizeof(double))};
-    if (!figures.distances)
+    const Output *common = common_rows(output);
+    double *distances = calloc(2 * common->mix->term_count, sizeof(double));
+    if (!distances)
         return error_no_memory();
-    Error *error = statistics_compute(output->mix, engine_kernel(view->setting.engine), reading, &figures);
+    double *own = distances + common->mix->term_count;
+    Statistics figures = NO_STATISTICS;
+    Error *error = NULL;
+    for (const Output *rows = output; rows && !error; rows = rows->first_rows) {
+        error = statistics_add(rows->mix, engine_kernel(view->setting.engine), reading, &figures, own);
+        move_distances(rows, own, common, distances);
+    }
     if (!error)
-        put_summary(&(Page){text, size, 0}, view, output, &figures);
-    free(figures.distances);
+        put_summary(&(Page){text, size, 0}, view, output, &figures, distances);
+    free(distances);
     return error;
 }
