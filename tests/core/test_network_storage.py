@@ -235,3 +235,14 @@ def test_allow_other_does_not_open_a_private_fuse_mount_to_others(tmp_path, slow
     far = slow_storage(tmp_path)
     with mount("-o", "allow_other", far.path, at=far.path.with_name("view")) as view:
         assert not nobody_reads(view / "model.safetensors")
+
+
+@needs_root
+def test_one_private_array_makes_the_view_private(tmp_path, slow_storage, mount):
+    tmp_path.chmod(0o755)
+    run = write_format(tmp_path / "run", "zarr2", "small")
+    os.setxattr(run / "step-2/bias", "user.nfs4_acl", access_list((DENY, 0, EXECUTE, b"guest@lab"), EVERYONE))
+    far = slow_storage(run, allow_other=True)
+    with mount("-o", "allow_other", far.path, at=far.path.with_name("view")) as view:
+        checked_tree(view, "zarr2", STATES["small"])
+        assert not nobody_reads(view / "bias/0")

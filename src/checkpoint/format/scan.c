@@ -348,7 +348,7 @@ static Error *read_path(Walk *walk, StoreRules rules) {
     Store *disk = scan->store;
     TRY(is_folder ? walk_checkpoint(walk) : walk_file(walk, path_base(path)));
     TRY(scan_master_weights(scan));
-    store_drop_expected(disk);
+    store_end_scan(disk);
     scan->catalog->facts = store_facts(disk);
     if (walk->wants_weights && !scan->catalog->models.count)
         return error_new("%s: holds no weights in a format that avgfs reads", path);

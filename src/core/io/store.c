@@ -54,9 +54,9 @@ void store_preload(Store *store, const Strings *paths) {
         store->ops->preload(store, paths);
 }
 
-void store_drop_expected(Store *store) {
-    if (store->ops->drop_expected)
-        store->ops->drop_expected(store);
+void store_end_scan(Store *store) {
+    if (store->ops->end_scan)
+        store->ops->end_scan(store);
 }
 
 Error *store_visit(Store *store, Reading *reading, const char *path, StoreVisitor visitor, void *context) {

@@ -26,11 +26,13 @@ MUST_USE Error *store_open(Store *store, const char *path, const Bytes **bytes);
 /* As store_open, but held only from its first read, or from bytes_hold. */
 MUST_USE Error *store_find(Store *store, const char *path, const Bytes **bytes);
 /* On network storage, opens files in parallel that those two are about to be asked for. With will_read it also fetches
- * the start of each. What is never asked for may stay open until store_drop_expected. */
+ * the start of each. What is never asked for may stay open until store_end_scan. */
 void store_expect(Store *store, const Strings *paths, bool will_read);
 /* Likewise for small files that may exist, and are about to be visited. */
 void store_preload(Store *store, const Strings *paths);
-void store_drop_expected(Store *store);
+/* Settles the facts. Until now a visit to a private file made the store private; from now on it fails in a public one.
+ */
+void store_end_scan(Store *store);
 /* For files too many to hold open; the only call that is thread-safe. A file that changed after the store was opened
  * is an error, and so is an absent one whose nearest folder changed. The file is verified after the visit. Decoded
  * bytes made from it during the visit are verified before they are cached. */

@@ -221,12 +221,14 @@ static void expect(Store *store, const Strings *paths, bool will_read) {
     error_free(parallel_for(openings.count, PARALLEL_WAITS, open_expected, openings.items));
 }
 
-static void drop_expected(Store *store) {
+static void end_scan(Store *store) {
     Disk *disk = (Disk *)store;
     for (Opening *opening = STEAL(disk->last_expected); opening; opening = opening->earlier)
         if (!opening->is_taken)
             release_opening(opening);
     disk->expected = disk->known_files = disk->known_folders = (Map){0};
+    store->facts.is_public &= !disk->visited_private;
+    disk->is_scanned = true;
 }
 
 static void release_disk(void *disk) {
@@ -234,8 +236,7 @@ static void release_disk(void *disk) {
 }
 
 Error *store_on_disk(Arena *arena, const char *folder, StoreRules rules, Store **store) {
-    static const StoreOps ops = {list_folder, disk_has_file, open_file,    disk_visit,
-                                 expect,      disk_preload,  drop_expected};
+    static const StoreOps ops = {list_folder, disk_has_file, open_file, disk_visit, expect, disk_preload, end_scan};
     Disk *disk = NEW(arena, Disk);
     const char *prefix = arena_format(arena, "%s%s", folder, string_ends(folder, "/") ? "" : "/");
     *disk = (Disk){.store = {.ops = &ops, .arena = arena, .prefix = prefix, .facts = {.is_public = true}},
@@ -243,16 +244,19 @@ Error *store_on_disk(Arena *arena, const char *folder, StoreRules rules, Store *
                    .opened_ns = clock_ns(CLOCK_REALTIME),
                    .rules = rules};
     arena_defer(arena, release_disk, disk);
-    AUTO(descriptor) int top = open(folder, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    int top = open(folder, O_PATH | O_DIRECTORY | O_CLOEXEC);
     struct stat status;
-    if (top < 0 || disk_stat(top, "", 0, &status) != 0)
-        return error_system("%s: cannot open", folder);
+    if (top < 0 || disk_stat(top, "", 0, &status) != 0) {
+        Error *error = error_system("%s: cannot open", folder);
+        pooled_put(&disk->top, top);
+        return error;
+    }
     disk->top.device = status.st_dev;
     disk->top.inode = status.st_ino;
     disk->storage = storage_kind(top);
     disk->store.facts.is_remote = disk->storage == STORAGE_REMOTE;
     pooled_offer(&disk->top, top);
-    top = top == disk->top.held ? -1 : top;
+    pooled_put(&disk->top, top);
     *store = &disk->store;
     return NULL;
 }

@@ -10,6 +10,8 @@ typedef struct {
     StorageKind storage;
     int64_t opened_ns;
     StoreRules rules;
+    bool is_scanned;
+    atomic_bool visited_private;
     Map known_files, known_folders;
     Map expected; /* path to Opening */
     struct Opening *last_expected;

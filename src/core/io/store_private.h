@@ -13,7 +13,7 @@ typedef struct {
     /* Optional: */
     void (*expect)(Store *store, const Strings *paths, bool will_read);
     void (*preload)(Store *store, const Strings *paths);
-    void (*drop_expected)(Store *store);
+    void (*end_scan)(Store *store);
 } StoreOps;
 
 struct Store {

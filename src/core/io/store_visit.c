@@ -58,13 +58,16 @@ static Error *check_folders(const Visit *visit, int top, bool is_absent) {
 }
 
 static Error *check_trusted(const Visit *visit, int top, int descriptor, const struct stat *status) {
-    const Disk *disk = visit->disk;
+    Disk *disk = visit->disk;
     /* ctime, because a file that is moved into place keeps its mtime. */
     if (!accept_change(disk, time_to_ns(status->st_ctim)))
         return error_because(CAUSE_SOURCE_CHANGED, "%s: changed after mounting; mount again to use the new version",
                              visit->name);
-    if (disk->rules.shared && disk->store.facts.is_public && !storage_is_public(descriptor))
-        return error_new("%s: not everyone may read it, so it is not served with allow_other", visit->name);
+    if (disk->rules.shared && disk->store.facts.is_public && !storage_is_public(descriptor)) {
+        if (disk->is_scanned)
+            return error_new("%s: not everyone may read it, so it is not served with allow_other", visit->name);
+        disk->visited_private = true;
+    }
     return check_folders(visit, top, false);
 }
 
