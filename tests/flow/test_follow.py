@@ -143,6 +143,54 @@ def test_every_load_beside_a_real_trainer_is_the_average_of_its_recipe(tmp_path,
     assert_same(from_pretrained(final).state_dict(), average_states([saved[5], saved[6]]))
 
 
+def aged(*paths):
+    """Old enough to be trusted at the first look."""
+    for path in paths:
+        for each in (path, *path.rglob("*")):
+            os.utime(each, (time.time() - 60,) * 2)
+
+
+def test_a_step_that_is_saved_again_in_place_gets_a_new_path(tmp_path, mount):
+    aged(*write_run(tmp_path, STATES[:3]))
+    view = mount("--follow", "--last=2", tmp_path)
+    first = latest(view)
+    other = write_file(tmp_path / ".other", STATES[3])
+    (tmp_path / "checkpoint-300/model.safetensors").write_bytes(other.read_bytes())
+    assert wait_until(lambda: latest(view) != first), view.errors()
+    assert_same(load(latest(view)), average_states([STATES[1], STATES[3]]))
+
+
+def test_a_deletion_never_moves_latest_back(tmp_path, mount):
+    paths = write_run(tmp_path, STATES[:3])
+    aged(*paths)
+    view = mount("--follow", "--last=2", tmp_path)
+    shutil.rmtree(paths[2])
+    probes = (f"@last:1@weights:{n}" for n in range(1, 100))
+    assert wait_until(lambda: time.sleep(0.3) or view.steps(next(probes)) == [200])
+    time.sleep(0.2)
+    assert_same(load(latest(view)), average_states(STATES[1:3]))
+    write_run(tmp_path, STATES[3:4], [250])
+    await_window(view, [200, 250])
+
+
+def test_latest_is_what_a_plain_mount_selects_where_steps_repeat(tmp_path, mount):
+    aged(*write_run(tmp_path / "a", STATES[:2]), *write_run(tmp_path / "b", STATES[2:4]))
+    view = mount("--follow", "--last=3", tmp_path / "a", tmp_path / "b")
+    assert_same(load(latest(view)), average_states(STATES[1:4]))
+
+
+def test_an_idle_run_costs_the_same_however_long_it_is(tmp_path, mount, slow_storage):
+    aged(*write_run(tmp_path, STATES[:1] * 40, shards=2))
+    far = slow_storage(tmp_path)
+    assert mount("--follow", "--last=2", far.path).steps("@last:1") == [4000]
+    far.operations()
+    seen = []
+    assert wait_until(lambda: seen.extend(far.operations()) or sum(each.name == "list" for each in seen) >= 3)
+    inside = [each for each in seen if each.path.startswith("checkpoint-")]
+    assert {each.path.split("/")[0] for each in inside} <= {"checkpoint-3900", "checkpoint-4000"}
+    assert {each.name for each in inside} == {"stat"}
+
+
 def test_a_run_may_start_later_and_one_that_keeps_too_few_is_reported(tmp_path, mount):
     view = mount("--follow", "--last=2", tmp_path / "run")
     assert "does not exist yet" in view.stderr

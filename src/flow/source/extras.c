@@ -59,10 +59,26 @@ static Error *join_on_another_scale(Group *group, Series *run, Member *extra, co
     return NULL;
 }
 
+/* A checkpoint that was skipped must not come back as "last.ckpt". */
+static Error *leave_out_if_skipped(Group *group, Member *extra) {
+    bool is_twin = false;
+    for (size_t i = group->skipped.count; i-- > 0 && !is_twin;) {
+        const Member *skipped = group->skipped.items[i];
+        if (!skipped->is_alias && skipped->place.step != NO_STEP)
+            TRY(saves_are_twins(skipped->candidate.save, extra->candidate.save, &is_twin));
+    }
+    if (is_twin)
+        finder_leave_out(group->finder, extra, "a duplicate of a checkpoint that was skipped");
+    return NULL;
+}
+
 /* It is of this run, by its name; whether it is a further checkpoint, only the steps in the files can tell. */
 static Error *place_relative(Group *group, Series *run, Member *extra) {
     Finder *finder = group->finder;
     const Member *first = run->members.items[0];
+    TRY(leave_out_if_skipped(group, extra));
+    if (extra->is_out)
+        return NULL;
     if (extra->place.is_sure && extra->place.unit == first->place.unit && first->candidate.step == first->place.step) {
         join(group, run, extra, extra->place.step);
         return NULL;

@@ -50,6 +50,7 @@ typedef struct {
     const char *suffix; /* what follows each name: "/model.safetensors", or "" */
     const Listing *listing;
     Members members; /* in natural order */
+    Members skipped; /* by the option skip */
     bool is_run_folder;
     int64_t last_step;    /* from a tracker file, which is written last; else INT64_MAX */
     int64_t skipped_step; /* the newest that skip left out, or NO_STEP */

@@ -48,6 +48,7 @@ static bool has_sibling(const Group *group, const char *name, const char *ending
 static void sift(Group *group, Member *member) {
     Finder *finder = group->finder;
     if (finder_skips(finder, member)) {
+        VEC_PUSH(finder->arena, &group->skipped, member);
         if (!member->is_alias && member->place.is_sure && member->place.step > group->skipped_step &&
             !sift_reason(finder->arena, member, &group->members))
             group->skipped_step = member->place.step;
