@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from checkpoints import load
 from run_folders import OPTIMISER, advised, marked, marks, put, refusal, selected
 
 
@@ -34,7 +35,8 @@ IN_ORDER = [
     "rl_900_steps rl_1000_steps rl_1100_steps",
     "9_net 10_net 100_net",
     "m_20240301_230000 m_20240302_010000 m_20240302_020000",
-    "warm_step90 warm_step100 main_step110 main_step120",
+    "step90 step100 step110_loss0.2 step120_loss0.1",
+    "step9_a1b2c3d4 step10_0f0f0f0f step11_a2b3c4d5 step12_1f1f1f1f",
     "step=9-score=-0.5 step=10-score=nan step=11-score=1e-05",
 ]
 
@@ -98,6 +100,31 @@ def test_two_series_are_refused_with_a_command_for_each(first, second):
     write(*(f"{pattern.format(step)}.pt" for pattern in (first, second) for step in (1, 2)), folder="it's [a] run")
     assert sorted(advised(refusal("it's [a] run", says="two series"))) == [[1, 2], [3, 4]]
     refusal("*/*.pt", says="two series")
+
+
+def test_series_under_two_names_are_one_run_only_if_their_files_say_so():
+    names = {"warm_step90": 90, "warm_step100": 100, "main_step110": 110, "main_step120": 120}
+    write(*(f"{name}.pt" for name in names))
+    refusal("run", says="two series")
+    for name, step in names.items():
+        put(f"run/{name}.pt", {"model": marked(step), "step": step})
+    assert marks("run") == [90, 100, 110, 120]
+
+
+@pytest.mark.parametrize(("first", "second"), [("model_{}", "model_{}_ema"), ("a_step{}", "b_step{}")])
+def test_two_series_that_a_shell_names_are_refused_too(first, second):
+    paths = write(*(f"{pattern.format(step)}.pt" for pattern in (first, second) for step in (1, 2)))
+    refusal(*in_shell_order(), says="two series")
+    assert marks("--weights=1,1,1,1", *paths) == [1, 2, 3, 4]
+
+
+def test_a_link_that_moves_on_leaves_the_run_as_it_was(mount):
+    write("step-1.safetensors", "step-2.safetensors")
+    os.symlink("step-2.safetensors", "run/latest.safetensors")
+    view = mount("--steps=1", "run")
+    os.unlink("run/latest.safetensors")
+    os.symlink(put("run/step-3.safetensors", marked(3)).name, "run/latest.safetensors")
+    assert load(view / "@last:1")["w"][0] == 2
 
 
 def test_a_model_beside_bare_numbers_may_or_may_not_belong():

@@ -1,5 +1,6 @@
 """The run folders of one trainer after another, with the names and keys that its own source writes."""
 
+import glob
 import os
 import shutil
 
@@ -85,6 +86,7 @@ def test_fairseq():
         shutil.copy(f"exp/checkpoint{original}.pt", f"exp/checkpoint{name}.pt")
     shutil.copy("exp/checkpoint3.pt", "exp/checkpoint4.pt.tmp")
     assert selected("exp") == ([100, 150, 200, 300],) * 2
+    assert marks(*sorted(glob.glob("exp/*.pt"))) == [100, 150, 200, 300]
 
 
 def test_mmengine():

@@ -9,7 +9,7 @@
 
 #define DIGITS "0123456789"
 #define JOINERS "-_="
-enum { LONGEST_STEP = 18, WORD_BYTES = 16, GROUP = 3 };
+enum { LONGEST_STEP = 18, WORD_BYTES = 16, GROUP = 3, SHORTEST_HASH = 7 };
 
 /* Words in lower case. The earlier row is the step. */
 static const struct {
@@ -173,14 +173,24 @@ static size_t odd_metric_at(const char *name, const char *at) {
     return sign && end > at + sign && is_fraction(end) ? (size_t)(end - at) + 1 + digits_at(end + 1) : 0;
 }
 
+/* "5f3a9c1e", in which no part is a number. */
+static size_t hash_at(const char *name, const char *at) {
+    size_t length = at == name || !isalnum((unsigned char)at[-1]) ? strspn(at, DIGITS "abcdef") : 0;
+    size_t letters = strspn(at, "abcdef");
+    bool is_mixed = letters < length && letters + digits_at(at + letters) < length;
+    return length >= SHORTEST_HASH && is_mixed && !is_letter(at[length]) && !string_starts(at + length - 1, "e-")
+               ? length
+               : 0;
+}
+
 bool name_next_number(const char *name, NameNumber *number) {
     const char *at = number->end ? number->end : name;
-    while (*at && !digits_at(at) && !odd_metric_at(name, at))
+    while (*at && !digits_at(at) && !odd_metric_at(name, at) && !hash_at(name, at))
         at++;
     *number = (NameNumber){.start = at, .end = at, .value = NO_STEP, .first_group = NO_STEP};
-    if (!digits_at(at)) {
+    if (!digits_at(at) || hash_at(name, at)) {
         number->kind = NUMBER_OTHER;
-        number->end += odd_metric_at(name, at);
+        number->end += max_u64(odd_metric_at(name, at), hash_at(name, at));
         return *at;
     }
     char word[WORD_BYTES], dotted_word[WORD_BYTES];
@@ -188,9 +198,6 @@ bool name_next_number(const char *name, NameNumber *number) {
     word_before(name, at, JOINERS ".", dotted_word);
     if (take_date(number))
         return true;
-    /* Hexadecimal digits spell Composer's word too. */
-    if (string_equal(word, "ba") && ((at - name > 2 && digits_at(at - 3)) || is_letter(at[digits_at(at)])))
-        *word = '\0';
     if (!take_counter(word, number))
         number->kind = string_matches(word, variant_words)       ? NUMBER_VARIANT
                        : string_matches(dotted_word, rank_words) ? NUMBER_RANK

@@ -102,7 +102,9 @@ typedef struct {
 static Error *read_score(void *scores, size_t index) {
     Score *score = (Score *)scores + index;
     Save *save = score->candidate->save;
-    score->value = name_metric(path_base(save_path(save)), score->metric);
+    score->value = name_metric(path_base(score->candidate->label), score->metric);
+    if (isnan(score->value))
+        score->value = name_metric(path_base(save_path(save)), score->metric);
     score->is_known = !isnan(score->value);
     AUTO(error)
     Error *error = score->is_known ? NULL : save_metric(save, score->metric, &score->value, &score->is_known);

@@ -16,9 +16,11 @@ void group_add(Group *group, const char *real_folder, const StoreItem *item) {
     Arena *arena = finder->arena;
     const char *inside = arena_format(arena, "%s%s", item->name, group->suffix);
     const char *path = path_join(arena, real_folder, inside);
-    char real[PATH_MAX];
-    Member *member = finder_new_member(finder, path_join(arena, group->folder, inside), item->name, path,
-                                       item->is_link && realpath(path, real) ? real : path);
+    char resolved[PATH_MAX];
+    const char *real = item->is_link && realpath(path, resolved) ? resolved : path;
+    /* A link such as "latest" may have moved on by the time that the checkpoint is opened. */
+    Member *member = finder_new_member(finder, path_join(arena, group->folder, inside), item->name,
+                                       path_within(real, real_folder) ? real : path, real);
     member->is_link = item->is_link;
     member->position = group->members.count;
     member->candidate.is_discovered = true;

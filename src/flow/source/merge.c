@@ -99,32 +99,32 @@ static Error *fit_lone(Group *group, const Series *series, Member *lone, Fit *fi
     return NULL;
 }
 
-/* a is long. */
-static Error *fit_pair(Group *group, const Series *a, const Series *b, Fit *fit) {
-    Arena *arena = group->finder->arena;
-    *fit = FIT_BY_FILES;
-    if (name_has_word(oldest(a)->name, "ema") != name_has_word(oldest(b)->name, "ema")) {
-        *fit = FIT_NEVER;
-    } else if (!counts_alike(a, b)) {
-        return NULL;
-    } else if (newest(a)->candidate.step < oldest(b)->candidate.step ||
-               newest(b)->candidate.step < oldest(a)->candidate.step) {
-        *fit = FIT_BY_NAMES;
-    } else if (!string_equal(member_lead(arena, oldest(a)), member_lead(arena, oldest(b))) &&
-               (b->members.count > 1 || find_step(a, oldest(b)->candidate.step))) {
-        *fit = FIT_NEVER;
-    } else if (b->members.count == 1 && !oldest(b)->is_out) {
-        return fit_lone(group, a, b->members.items[0], fit);
-    }
-    return NULL;
-}
-
 static bool is_versioned(Arena *arena, const Series *series) {
     return name_without_version(arena, oldest(series)->name);
 }
 
-static Error *fit_all(Group *group, const SeriesList *all, Fit *worst) {
+/* a is long. Names suffice where they start alike and count alike, and one series ends before the other begins. */
+static Error *fit_pair(Group *group, const Series *a, const Series *b, Fit *fit) {
     Arena *arena = group->finder->arena;
+    bool is_lone = b->members.count == 1,
+         starts_alike = string_equal(member_lead(arena, oldest(a)), member_lead(arena, oldest(b)));
+    bool is_apart =
+        newest(a)->candidate.step < oldest(b)->candidate.step || newest(b)->candidate.step < oldest(a)->candidate.step;
+    if (name_has_word(oldest(a)->name, "ema") != name_has_word(oldest(b)->name, "ema") ||
+        is_versioned(arena, a) != is_versioned(arena, b))
+        *fit = FIT_NEVER;
+    else if (!counts_alike(a, b))
+        *fit = FIT_BY_FILES;
+    else if (!starts_alike)
+        *fit = is_apart || is_lone ? FIT_BY_FILES : FIT_NEVER;
+    else if (is_lone)
+        return fit_lone(group, a, b->members.items[0], fit);
+    else
+        *fit = is_apart ? FIT_BY_NAMES : FIT_BY_FILES;
+    return NULL;
+}
+
+static Error *fit_all(Group *group, const SeriesList *all, Fit *worst) {
     *worst = FIT_BY_NAMES;
     FOR_EACH (a, *all) {
         for (size_t i = 0; is_long(*a) && i < all->count && *worst != FIT_NEVER; i++) {
@@ -132,8 +132,6 @@ static Error *fit_all(Group *group, const SeriesList *all, Fit *worst) {
             Fit fit = FIT_BY_NAMES;
             if (b != *a && !oldest(b)->is_out)
                 TRY(fit_pair(group, *a, b, &fit));
-            if (fit == FIT_BY_FILES && is_versioned(arena, *a) != is_versioned(arena, b))
-                fit = FIT_NEVER;
             *worst = fit > *worst ? fit : *worst;
         }
     }

@@ -14,15 +14,17 @@ static bool takes_folders_name(Arena *arena, const char *label) {
 
 void typed_add(Finder *finder, const Wanted *wanted, const char *label, const char *path, const char *note) {
     Arena *arena = finder->arena;
-    char real[PATH_MAX];
+    char resolved[PATH_MAX];
+    const char *real = realpath(path, resolved) ? resolved : path;
+    bool is_beside = string_equal(path_folder(arena, real), path_folder(arena, path));
     const char *name = path_base(takes_folders_name(arena, label) ? path_folder(arena, label) : label);
-    Member *member = finder_new_member(finder, label, name, path, realpath(path, real) ? real : path);
+    Member *member = finder_new_member(finder, label, name, is_beside ? real : path, real);
     Candidate *candidate = &member->candidate;
     member->position = finder->members.count;
     candidate->note = note;
     candidate->step = wanted->step != NO_STEP ? wanted->step : name_step(path_base(label));
     if (candidate->step == NO_STEP)
-        candidate->step = name_step(path_base(save_path(candidate->save)));
+        candidate->step = name_step(path_base(path));
     if (!finder_skips(finder, member))
         VEC_PUSH(arena, &finder->members, member);
 }
@@ -90,6 +92,44 @@ static void find_series(Siblings *siblings) {
     }
 }
 
+static bool differ_only_in_numbers(const char *a, const char *b) {
+    for (;; a++, b++) {
+        a += strspn(a, "0123456789.");
+        b += strspn(b, "0123456789.");
+        if (*a != *b || !*a)
+            return *a == *b;
+    }
+}
+
+/* "G_1 G_2 D_1 D_2" may be a soup, and the seeds of "seed1-step5" are one. Raw weights beside their EMA are not. */
+static bool are_side_by_side(const Series *a, const Series *b) {
+    const Member *left = a->members.items[0], *right = b->members.items[0];
+    if (a->members.count < 2 || b->members.count < 2 || !(left->place.bare_count || left->place.unit != UNIT_NONE))
+        return false;
+    if (name_has_word(left->name, "ema") != name_has_word(right->name, "ema"))
+        return true;
+    size_t common = 0;
+    FOR_EACH (one, a->members) {
+        FOR_EACH (other, b->members)
+            common += (*one)->place.is_sure && (*one)->place.step == (*other)->place.step;
+    }
+    return common >= 2 && left->place.unit == right->place.unit && !differ_only_in_numbers(left->series, right->series);
+}
+
+static Error *check_one_run(const Group *group) {
+    SeriesList all = series_split(group->finder->arena, &group->members);
+    for (size_t i = 0; i < all.count; i++) {
+        for (size_t j = 0; j < i; j++) {
+            if (are_side_by_side(all.items[j], all.items[i]))
+                return error_new("%s and %s are of two series of checkpoints, which are not one run\nName the "
+                                 "checkpoints of one. To average them all, give a weight for each in --weights.",
+                                 all.items[j]->members.items[0]->candidate.label,
+                                 all.items[i]->members.items[0]->candidate.label);
+        }
+    }
+    return NULL;
+}
+
 static Error *check_belonging(const Siblings *siblings) {
     Group *group = siblings->group;
     Finder *finder = group->finder;
@@ -115,7 +155,7 @@ static Error *check_belonging(const Siblings *siblings) {
         skip_add_option(&options, (*member)->candidate.label);
     }
     if (!error)
-        return NULL;
+        return check_one_run(group);
     error = error_hint(error, "To average them too, give a weight for each source in --weights. Else leave them out.");
     return command_hint(error, finder->search->command, options.data);
 }
@@ -172,6 +212,21 @@ static void sort_in_place(Finder *finder, Members *members) {
     }
 }
 
+/* fairseq saves the end of an epoch under both of its names. */
+static Error *leave_out_copies(Group *group) {
+    Map by_step = {0};
+    FOR_EACH (each, group->members) {
+        const Candidate *own = &(*each)->candidate;
+        const Candidate *other = map_put_bytes(group->finder->arena, &by_step, &own->step, sizeof own->step, own);
+        bool is_twin = false;
+        if (other && other->save != own->save)
+            TRY(saves_are_twins(own->save, other->save, &is_twin));
+        if (is_twin)
+            finder_leave_out(group->finder, *each, "a duplicate of another checkpoint");
+    }
+    return NULL;
+}
+
 /* Epochs and updates are not one scale, and a name with no number has no place among those with one. */
 static Error *settle_scale(const Siblings *siblings) {
     Group *group = siblings->group;
@@ -197,7 +252,7 @@ static Error *settle_scale(const Siblings *siblings) {
     }
     if (odd && !is_stated)
         finder_doubt(group->finder, counted, odd);
-    return NULL;
+    return is_stated ? leave_out_copies(group) : NULL;
 }
 
 static Error *settle_siblings(const Siblings *siblings) {
