@@ -299,6 +299,7 @@ static Error *walk_checkpoint(Walk *walk) {
     TRY(walk_folder(walk, ""));
     TRY(read_tags(walk));
     TRY(walk->wants_weights ? scan_further_files(scan, &walk->unusual, walk->is_nemo) : add_artifacts(walk));
+    mcore_add_iteration(scan->catalog);
     return scan_manifests(scan);
 }
 

@@ -110,6 +110,13 @@ static bool recipe_gives(Arena *arena, Earlier *earlier, const char *path, const
     return has_same_bytes(arena, earlier->view, node, path, size);
 }
 
+/* As in the iteration folder of a Megatron export. Such a link holds nothing that could be lost. */
+static bool is_link_to_namesake(Arena *arena, const char *path) {
+    char target[PATH_MAX] = {0};
+    return readlink(path, target, sizeof target - 1) > 0 &&
+           string_equal(target, path_join(arena, "..", path_base(path)));
+}
+
 static Error *check_item(Earlier *earlier, const char *top, const char *inner) {
     AUTO(arena) Arena *arena = arena_new();
     const char *path = path_join(arena, top, inner);
@@ -122,6 +129,8 @@ static Error *check_item(Earlier *earlier, const char *top, const char *inner) {
             TRY(check_item(earlier, top, path_join(arena, inner, *name)));
         return NULL;
     }
+    if (S_ISLNK(status.st_mode) && *inner && is_link_to_namesake(arena, path))
+        return NULL;
     bool is_stamped = earlier->has_stamp && status.st_mtim.tv_sec == earlier->stamp.tv_sec &&
                       status.st_mtim.tv_nsec == earlier->stamp.tv_nsec;
     if (S_ISREG(status.st_mode) && (is_stamped || recipe_gives(arena, earlier, path, inner, (uint64_t)status.st_size)))

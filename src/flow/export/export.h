@@ -53,7 +53,12 @@ typedef struct {
 } ManifestItem;
 
 typedef struct {
+    const char *path, *target;
+} ManifestLink;
+
+typedef struct {
     VEC(ManifestItem) items; /* a folder before its contents */
+    VEC(ManifestLink) links;
     uint64_t work, unit_count;
     /* A CRC for each overlap of a unit and a LateChecksum; 0 until that unit is written. */
     uint32_t *crcs;

@@ -41,6 +41,10 @@ static uint64_t units_of(const ManifestItem *item) {
 static Error *add_item(Arena *arena, Manifest *manifest, View *view, Node node, const char *path) {
     NodeInfo info;
     TRY(view_stat(view, node, &info));
+    if (info.link) {
+        VEC_PUSH(arena, &manifest->links, (ManifestLink){path, info.link});
+        return NULL;
+    }
     ManifestItem item = {.path = path,
                          .node = node,
                          .size = info.is_folder ? 0 : info.size,
@@ -238,6 +242,9 @@ Error *manifest_write_share(Manifest *manifest, const Export *export, int stagin
         if (item->is_folder && mkdirat(staging, item->path, readers_mask(item->readers, share.group)) &&
             errno != EEXIST)
             return error_system("cannot create %s", item->path);
+    FOR_EACH (link, manifest->links)
+        if (symlinkat(link->target, staging, link->path) && errno != EEXIST)
+            return error_system("cannot create the symbolic link %s", link->path);
     TRY(write_units(&share));
     FOR_EACH (item, manifest->items)
         if (item->is_folder || clip_to_share(&share, item, &from, &to)) {

@@ -243,6 +243,7 @@ Error *view_stat(View *view, Node node, NodeInfo *info) {
                        .is_live = kind != LIVE_KINDS,
                        .is_private = view->is_private || (kind == LIVE_ERRORS && view->setting.shared),
                        .readers = view->folder_readers,
+                       .link = tree_link(view->files.tree, node),
                        .parent = tree_parent(view->files.tree, node),
                        .modified_ns = view->modified_ns};
     if (!info->is_live)

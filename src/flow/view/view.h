@@ -11,9 +11,10 @@ typedef struct View View;
 
 typedef struct {
     bool is_folder;
-    bool is_live;    /* its text changes: read it with view_snapshot */
-    bool is_private; /* other users must not read it */
-    Readers readers; /* by the modes of what it is made from */
+    bool is_live;     /* its text changes: read it with view_snapshot */
+    bool is_private;  /* other users must not read it */
+    Readers readers;  /* by the modes of what it is made from */
+    const char *link; /* if it is a symbolic link, its target; that lives as long as the view */
     uint64_t size;
     Node parent;
     int64_t modified_ns;

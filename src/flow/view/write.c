@@ -149,5 +149,9 @@ Error *view_write_checkpoint(View *view, Reading *reading) {
     }
     if (!writer.is_one_file || !view->setting.single_file)
         TRY(view_add_side_files(view, reading, writer.tree, !writer.is_one_file));
+    /* Megatron would not load another format. */
+    if (plan->template->iteration_folder && plan->models.items[0].format == plan->models.items[0].model->format &&
+        !plan->archive)
+        TRY(tree_add_links(writer.tree, plan->template->iteration_folder, MEGATRON_TRACKER_FILE));
     return plan->archive ? pack(view, writer.tree) : NULL;
 }

@@ -61,7 +61,7 @@ static Error *describe(const Filesystem *filesystem, View *view, Node node, stru
     *entry = (struct fuse_entry_param){
         .ino = inode_of(view, node),
         .attr = {.st_ino = inode_of(view, node),
-                 .st_mode = (info.is_folder ? S_IFDIR : S_IFREG) | permissions,
+                 .st_mode = info.link ? S_IFLNK | 0777 : (info.is_folder ? S_IFDIR : S_IFREG) | permissions,
                  .st_nlink = 1, /* for a folder, this tells find that subfolders are not counted */
                  .st_uid = filesystem->owner,
                  .st_gid = filesystem->group,
@@ -124,6 +124,17 @@ static void on_getattr(fuse_req_t request, fuse_ino_t inode, struct fuse_file_in
     if (file && handle_of(file)->is_live)
         entry.attr.st_size = (off_t)handle_of(file)->snapshot_length;
     fuse_reply_attr(request, &entry.attr, entry.attr_timeout);
+}
+
+static void on_readlink(fuse_req_t request, fuse_ino_t inode) {
+    AUTO(view) View *view = find_view(request, inode);
+    NodeInfo info;
+    if (!view || reply_if_failed(request, view_stat(view, node_of(inode), &info), EIO))
+        return;
+    if (info.link)
+        fuse_reply_readlink(request, info.link);
+    else
+        fuse_reply_err(request, EINVAL);
 }
 
 static Error *open_handle(Filesystem *filesystem, View *view, Node node, struct fuse_file_info *file) {
@@ -289,6 +300,7 @@ const struct fuse_lowlevel_ops *filesystem_operations(void) {
         .init = on_init,
         .lookup = on_lookup,
         .getattr = on_getattr,
+        .readlink = on_readlink,
         .open = on_open,
         .read = on_read,
         .release = on_release,
