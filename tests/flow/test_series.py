@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
+import driver
 from checkpoints import load
-from run_folders import OPTIMISER, advised, marked, marks, put, refusal, selected
+from run_folders import OPTIMISER, advised, mark_of, marked, marks, put, refusal, selected
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +34,8 @@ IN_ORDER = [
     "epoch_1_iter_900 epoch_2_iter_100 epoch_10_iter_50",
     "epoch_1_batch_90 epoch_1_batch_100 epoch_2_batch_90 epoch_2_batch_100",
     "rl_900_steps rl_1000_steps rl_1100_steps",
+    "best_epoch_3 best_epoch_7 last_epoch_9",
+    "epoch-0.5 epoch-2.0 epoch-10.0",
     "9_net 10_net 100_net",
     "m_20240301_230000 m_20240302_010000 m_20240302_020000",
     "step90 step100 step110_loss0.2 step120_loss0.1",
@@ -137,6 +140,7 @@ def test_a_model_beside_bare_numbers_may_or_may_not_belong():
 @pytest.mark.parametrize("pattern", ["consolidated.0{}.pth", "model_world_size_2_rank_{}.pt", "step5-shard{}.pt"])
 def test_ranks_are_never_averaged_unasked(pattern):
     paths = write(pattern.format(0), pattern.format(1))
+    refusal("run", says="ranks of one save")
     refusal("run/*", says="ranks of one save")
     refusal(*paths, says="ranks of one save")
     assert marks("--weights=1,1", *paths) == [1, 2]
@@ -216,6 +220,22 @@ def test_a_shells_order_is_mended_or_refused():
     write("model_9.pt", "model_10.pt")
     assert marks(*in_shell_order()) == [2, 1]
     refusal("--last=1", *in_shell_order(), says="model_10")
+
+
+@pytest.mark.parametrize("names", ["epoch_0.25.pt epoch_0.5.pt", "model_1_900.pt model_2_100.pt"])
+def test_an_order_in_doubt_is_refused_only_where_it_matters(names):
+    write(*names.split())
+    assert sorted(marks("run")) == [1, 2]
+    for option in ("--last=1", "--weights=ema:0.5"):
+        refusal(option, "run", says="which of")
+
+
+def test_folders_of_ranks_pair_rank_by_rank():
+    for folder, marks_of_ranks in {"a": (1, 10), "b": (3, 30)}.items():
+        for rank, mark in enumerate(marks_of_ranks):
+            put(f"{folder}/consolidated.0{rank}.pth", marked(mark))
+    driver.run("export", "a", "b", "out")
+    assert [mark_of(path) for path in sorted(Path("out").iterdir())] == [2, 20]
 
 
 def test_an_infinite_metric_is_not_ranked(mount):

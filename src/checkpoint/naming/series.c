@@ -4,6 +4,7 @@
 #include "core/base/text.h"
 
 #include <ctype.h>
+#include <stdlib.h>
 #include <string.h>
 
 static const char *const average_words[] = {"avg", "ave", "average", "averaged", "avgmodel", "swa", "soup"};
@@ -45,6 +46,7 @@ NamePlace name_place(const char *name) {
     }
     place.step = best.value;
     place.first_group = best.first_group;
+    place.counter = best.start ? strtod(best.start, NULL) : 0;
     place.unit = best.unit;
     place.epoch = best.unit == UNIT_EPOCHS ? NO_STEP : place.epoch;
     place.is_sure = best.is_sure && !name_is(name, NAME_NO_STEP);

@@ -9,6 +9,7 @@ typedef struct {
     int64_t first_group; /* the step, if its digits turn out not to be grouped in thousands */
     int64_t epoch;       /* beside a step in another unit; or NO_STEP */
     int64_t rank;        /* the sum of its ranks; or NO_STEP */
+    double counter;      /* the counter as a decimal number, even where that is no step; or 0 */
     StepUnit unit;       /* UNIT_NONE without a counter */
     size_t bare_count;   /* of whole numbers and dates that no word explains */
     bool is_sure, is_ungrouped;

@@ -107,7 +107,8 @@ static bool is_versioned(Arena *arena, const Series *series) {
 static Error *fit_pair(Group *group, const Series *a, const Series *b, Fit *fit) {
     Arena *arena = group->finder->arena;
     bool is_lone = b->members.count == 1,
-         starts_alike = string_equal(member_lead(arena, oldest(a)), member_lead(arena, oldest(b)));
+         starts_alike =
+             oldest(a)->is_alias || string_equal(member_lead(arena, oldest(a)), member_lead(arena, oldest(b)));
     bool is_apart =
         newest(a)->candidate.step < oldest(b)->candidate.step || newest(b)->candidate.step < oldest(a)->candidate.step;
     if (name_has_word(oldest(a)->name, "ema") != name_has_word(oldest(b)->name, "ema") ||

@@ -141,8 +141,8 @@ static bool looks_like_run(const Folder *folder, bool has_model, size_t numbered
     }
     if (listing_find_kind(&folder->listing, NAME_TRACKER))
         return true;
-    if (listing_find_kind(&folder->listing, NAME_ONE_MODEL_MARK) || holds_ranks_of_one_save(folder) ||
-        (files == 1 && !with_numbers))
+    if (listing_find_kind(&folder->listing, NAME_ONE_MODEL_MARK) ||
+        (!stands_alone && holds_ranks_of_one_save(folder)) || (files == 1 && !with_numbers))
         return false;
     return with_numbers > 1 || (stands_alone && !listing_find(&folder->listing, "config.json"));
 }

@@ -181,6 +181,11 @@ static Error *order_without_steps(Group *group, Series *series) {
     bool is_stated;
     forget_steps(members);
     TRY(series_take_stated(group, members, true, &is_stated));
+    /* "epoch_0.25" may be a fraction, or batch 25 and so later than "epoch_0.5". */
+    for (size_t i = 1; !is_stated && i < members->count; i++) {
+        if (members->items[i]->place.counter < members->items[i - 1]->place.counter)
+            finder_doubt(group->finder, members->items[i - 1], members->items[i]);
+    }
     Members sorted = {arena_copy(group->finder->arena, members->items, members->count * sizeof(Member *)),
                       members->count, members->count};
     members_sort_by_step(&sorted);
