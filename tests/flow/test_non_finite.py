@@ -170,3 +170,14 @@ def test_a_summary_points_at_the_source_to_blame(mount):
     distances[1:3] = INF, NAN
     assert [float(line.split()[0]) for line in lines[-4:]] == pytest.approx(distances, nan_ok=True)
     assert [line.split()[1] for line in lines if line.startswith(("nan", "inf"))] == ["1", "1"]
+
+
+@pytest.mark.parametrize("source, row", [(0, 1), (1, 4), (2, 0)])
+def test_every_row_of_a_resized_tensor_is_watched(mount, source, row):
+    states = [random_states(3, shapes={"embed.weight": (rows, 3)})[i] for i, rows in enumerate([4, 5, 6])]
+    states[source]["embed.weight"][row, 1] = NAN
+    paths = write_files(Path("run"), states)
+    assert f"{paths[source]}: 1 NaN" in refused_export("--resized=present", "run")
+    assert f"{paths[source]} diverged" in run("check", "--resized=present", "run", status=1).stdout
+    lines = (mount("--resized=present", "run") / ".avgfs/tensors/embed.weight.txt").read_text().splitlines()
+    assert [line.split()[0] == "nan" for line in lines[-3:]] == [i == source for i in range(3)]
