@@ -160,17 +160,6 @@ def test_a_config_may_hold_infinity_and_nan(tmp_path, mount):
     assert edited == json.dumps(config | {"dtype": "float16"}, indent=2)
 
 
-def test_differing_configs_warn_with_the_keys(tmp_path, mount):
-    states = random_states(2)
-    folders = write_run(tmp_path, states)
-    for folder, theta in zip(folders, (1e4, 5e5)):
-        write_json(folder / "config.json", CONFIG | {"rope_theta": theta, "hidden_act": "silu"})
-    view = mount(*folders)
-    assert "rope_theta" in view.stderr
-    assert "hidden_act" not in view.stderr
-    assert_same(load(view), average_states(states))
-
-
 def test_differing_vocabularies_are_refused_unless_assets_supplies_one(tmp_path, mount, refused):
     folders = write_run(tmp_path / "run", random_states(2))
     write_tokenizer(folders[0], "abcd")

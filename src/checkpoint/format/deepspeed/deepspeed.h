@@ -21,6 +21,9 @@ typedef struct {
     const Pickle *args;
 } Pipeline;
 
+/* The first rank's model_states file, which holds the trainer's settings. NULL unless the model is a ZeRO save's. */
+const TorchFile *zero_state_of(const Catalog *catalog, const Model *model);
+
 /* NULL unless the checkpoint is a pipeline folder. */
 const Pipeline *pipeline_of(const Catalog *catalog);
 /* The path of one rank's file, for messages. */

@@ -128,6 +128,7 @@ static Error *read_folder(Scan *scan, const char *folder, Listing *listing) {
         return error_new("zero_pp_rank_%zu_mp_rank_00_model_states.pt is missing", zero.states.count);
     zero.model = catalog_add_model(scan->catalog, format_named("safetensors"), place_of_model(scan->catalog, folder));
     zero.model->all_weights = true;
+    zero.model->detail = (void *)zero.states.items[0].file;
     uint64_t step = pickle_count(torch_root(zero.states.items[0].file), "global_steps");
     if (step)
         scan->catalog->step = (int64_t)step;
@@ -137,4 +138,8 @@ static Error *read_folder(Scan *scan, const char *folder, Listing *listing) {
 Error *zero_read(Scan *scan, const char *folder, Listing *listing) {
     TRY_IN(read_folder(scan, folder, listing), "%s", store_name(scan->store, scan->arena, folder));
     return NULL;
+}
+
+const TorchFile *zero_state_of(const Catalog *catalog, const Model *model) {
+    return catalog->layout == &deepspeed_format && !model->files.count ? model->detail : NULL;
 }
