@@ -196,12 +196,12 @@ def test_unlisted_data_files_are_hidden_and_others_pass(pair, mount):
     assert list_tree(mount(*pair).path) == [".metadata", DATA, "notes.txt"]
 
 
-def test_tensors_inside_pickled_objects_are_not_passed_over_in_silence(tmp_path, mount, refused):
+def test_tensors_inside_pickled_objects_are_not_passed_over_in_silence(tmp_path, refused):
     nested = {"model": {"weight": torch.ones(100_000)}}
     planner = {"planner": DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)}
     refused(save(nested, tmp_path / "none", **planner), says=["no tensors", "flatten_state_dict"])
-    view = mount(save(nested | {"bias": torch.ones(2)}, tmp_path / "some", **planner))
-    assert '"model" is a pickled object' in view.stderr
+    states = [{"model": {"weight": torch.full((3,), value)}, "bias": torch.ones(2)} for value in (1.0, 3.0)]
+    refused(*(save(state, tmp_path / name, **planner) for name, state in zip("ab", states)), says='"model"')
 
 
 def save_like_megatron(folder, step, buffer_length):

@@ -41,6 +41,7 @@ def test_weights_beside_the_root_are_averaged_and_records_are_not():
     assert_same(export(*paths), expected | {"loss": average_states([first["loss"], second["loss"]])})
     assert_same(export("--weights", "1,1", "--no-normalize", *paths)["pixel_mean"], second["pixel_mean"])
     assert_same(export("--root", "model", *paths), second | {"model": MEAN})
+    assert_same(export("--beside-root", "keep", *paths), second | {"model": MEAN})
 
 
 def test_a_flat_file_holds_weights_beside_the_root():

@@ -54,7 +54,7 @@ static Error *consider(Planner *planner, Slot *slot, Map *flattened_tops) {
 }
 
 Error *find_weights_beside_roots(Planner *planner) {
-    if (options_has(planner->options, OPTION_ROOT) || planner->options->bare)
+    if (!options_look_beside_root(planner->options))
         return NULL;
     Map flattened_tops = {0};
     FOR_EACH (slot, planner->slots) {

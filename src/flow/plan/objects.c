@@ -3,12 +3,15 @@
 #include "checkpoint/format/torch/torch.h"
 #include "checkpoint/naming/files.h"
 #include "checkpoint/naming/keys.h"
+#include "core/io/codec.h"
 #include "flow/plan/plan_private.h"
 
 #include <string.h>
 
 /* Two saves of a model that are the same this far are the same. */
 #define LONGEST_COMPARISON (64 * MIB)
+#define ZSTD_MAGIC "\x28\xb5\x2f\xfd"
+#define LARGEST_PLAIN_OBJECT MIB
 #define NPY_MAGIC "\x93NUMPY"
 enum { STEP_BYTES = 32768, NPY_HEAD_BYTES = 64 };
 
@@ -27,14 +30,27 @@ static Error *bytes_differ(Reading *reading, const Bytes *a, const Bytes *b, boo
     return NULL;
 }
 
+/* A distributed checkpoint may compress its objects. A large one is taken for weights unseen. */
+static Error *compressed_holds_weights(Reading *reading, const Bytes *bytes, bool *holds) {
+    AUTO(arena) Arena *scratch = arena_new();
+    uint8_t *plain = NEW_ARRAY(scratch, uint8_t, LARGEST_PLAIN_OBJECT);
+    size_t length;
+    TRY_IN(codec_zstd_head(bytes, reading, plain, LARGEST_PLAIN_OBJECT, &length), "%s", bytes->name);
+    *holds = length == LARGEST_PLAIN_OBJECT;
+    return *holds ? NULL : torch_holds_weights(bytes_memory(scratch, bytes->name, plain, length), reading, holds);
+}
+
 static Error *holds_weights(Reading *reading, const char *name, const Bytes *bytes, bool *holds) {
+    *holds = false;
+    if (key_names_records(name))
+        return NULL;
     char head[NPY_HEAD_BYTES + 1] = {0};
     TRY(bytes_read(bytes, reading, 0, min_u64(bytes->size, NPY_HEAD_BYTES), head));
-    *holds = false;
-    if (!key_names_records(name) && string_starts(head, NPY_MAGIC))
-        *holds = memmem(head, sizeof head, "'<f", 3) || memmem(head, sizeof head, "'>f", 3);
-    else if (!key_names_records(name))
-        TRY(torch_holds_weights(bytes, reading, holds));
+    if (string_starts(head, ZSTD_MAGIC))
+        return compressed_holds_weights(reading, bytes, holds);
+    if (!string_starts(head, NPY_MAGIC))
+        return torch_holds_weights(bytes, reading, holds);
+    *holds = memmem(head, sizeof head, "'<f", 3) || memmem(head, sizeof head, "'>f", 3);
     return NULL;
 }
 
@@ -48,9 +64,10 @@ static void refuse_differing(Planner *planner, const char *name) {
                               .value = pattern_of_name(planner->scratch, name)});
 }
 
-/* NeMo puts 32 random hexadecimal digits before an artifact's name, so those are left out. */
-static const SideFile *find_twin(const Catalog *catalog, const SideFile *file) {
-    FOR_EACH (other, catalog->side_files) {
+/* Saves nearly always list their files alike, so the search starts at the file's own position. */
+static const SideFile *find_twin(const Catalog *catalog, const SideFile *file, size_t position) {
+    for (size_t i = 0; i < catalog->side_files.count; i++) {
+        const SideFile *other = &catalog->side_files.items[(position + i) % catalog->side_files.count];
         if (string_equal(name_without_nemo_prefix(other->path), name_without_nemo_prefix(file->path)))
             return other;
     }
@@ -58,9 +75,11 @@ static const SideFile *find_twin(const Catalog *catalog, const SideFile *file) {
 }
 
 static Error *check_side_file(Planner *planner, const SideFile *file) {
+    size_t position = (size_t)(file - planner->plan->template->side_files.items);
     bool differs = false, holds = file->holds_weights || name_is(path_base(file->path), NAME_PICKLED_MODEL);
     for (size_t source = 0; source < planner->source_count && !differs; source++) {
-        const SideFile *twin = planner_weight(planner, source) != 0 ? find_twin(planner->catalogs[source], file) : NULL;
+        const SideFile *twin =
+            planner_weight(planner, source) != 0 ? find_twin(planner->catalogs[source], file, position) : NULL;
         if (twin)
             TRY(bytes_differ(planner->reading, file->bytes, twin->bytes, &differs));
     }
@@ -92,7 +111,7 @@ static bool may_be_weights(const Planner *planner, const Exposed *exposed) {
         (object->is_array && key_is_record(object->entry.name, object->entry.top, object->rank, object->count)))
         return false;
     if (exposed->role == ROLE_OTHER)
-        return !options_has(planner->options, OPTION_ROOT) && !planner->options->bare;
+        return options_look_beside_root(planner->options);
     return exposed->in_first_root || planner->plan->models.items[exposed->model].is_native;
 }
 

@@ -8,6 +8,7 @@ static const struct {
 } former_defaults[] = {
     {1, OPTION_LORA, "factors"},
     {1, OPTION_NON_FINITE, "allow"},
+    {1, OPTION_BESIDE_ROOT, "keep"},
     /* Naming the template settles settings that differ. */
     {1, OPTION_TEMPLATE, "newest"},
 };

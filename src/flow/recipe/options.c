@@ -232,6 +232,8 @@ static const Row rows[OPTION_COUNT] = {
         parse_text, 0, "a pattern"},
     [OPTION_ROOT] = {{"root", "KEY", "a subtree that holds weights", OPTION_REPEATS},
         parse_text, 0, "a key"},
+    [OPTION_BESIDE_ROOT] = {{"beside-root", "average|keep", "weights outside the default root (default: average)", 0},
+        parse_second_choice, AT(keep_beside_root), NULL},
     [OPTION_BARE] = {{"bare", NULL, "show only the first root, as a flat state dict", 0},
         parse_flag, AT(bare), FLAG},
     [OPTION_TRAIN_STATE] = {{"train-state", "keep|hide", "optimiser, scheduler and RNG state; never averaged",

@@ -25,6 +25,7 @@ typedef enum {
     OPTION_KEEP,
     OPTION_DROP,
     OPTION_ROOT,
+    OPTION_BESIDE_ROOT,
     OPTION_BARE,
     OPTION_TRAIN_STATE,
     OPTION_TEMPLATE,
@@ -90,7 +91,7 @@ typedef struct {
     Weighting weighting;
     bool no_normalize;
     IntsMode ints;
-    bool missing_present, resized_present, bare, hide_train_state;
+    bool missing_present, resized_present, keep_beside_root, bare, hide_train_state;
     bool allow_non_finite, dequantize;
     LoraMode lora;
     int64_t template; /* -1 for the newest */
@@ -103,6 +104,11 @@ typedef struct {
 
 static inline bool options_has(const Options *options, OptionId id) {
     return options->given[id].count > 0;
+}
+
+/* Whether tensors outside the root may be weights. */
+static inline bool options_look_beside_root(const Options *options) {
+    return !options_has(options, OPTION_ROOT) && !options->bare && !options->keep_beside_root;
 }
 
 const OptionInfo *option_info(OptionId id);
