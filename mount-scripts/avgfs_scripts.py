@@ -64,10 +64,18 @@ def run_avgfs(*arguments: str | Path) -> None:
     subprocess.run([find_avgfs(), *arguments], check=True)
 
 
+def shell_word(word: str) -> str:
+    """Bytes that a terminal cannot show could not be pasted, so they are spelled in octal."""
+    if word.isprintable():
+        return shlex.quote(word)
+    return "$'" + "".join(f"\\{byte:03o}" for byte in os.fsencode(word)) + "'"
+
+
 def command_text(*arguments: str | Path) -> str:
     """An avgfs command that the user can paste."""
     program, on_path = find_avgfs(), shutil.which("avgfs")
-    return shlex.join(["avgfs" if on_path and os.path.samefile(on_path, program) else program, *map(str, arguments)])
+    words = ["avgfs" if on_path and os.path.samefile(on_path, program) else program, *map(str, arguments)]
+    return " ".join(map(shell_word, words))
 
 
 def natural_order(path: Path) -> list[str | int]:

@@ -285,21 +285,20 @@ def test_parts_of_different_recipes_never_mix(large, out):
     assert_same(load(out / "avg"), expected)
 
 
-@pytest.mark.parametrize("change", ["overwrite", "delete", "swap folder"])
+@pytest.mark.parametrize("change", ["overwrite", "swap folder"])
 def test_parts_never_mix_old_and_new_chunks(tmp_path, out, change):
-    """The chunk that changes is not among the samples."""
+    """The chunk that changes is not among the samples, and keeps its size and modification time."""
     states = [{"w": np.full(4 << 20, value, "float32")} for value in (1, 3)]
-    stores = write_groups(tmp_path, states, 2, chunk=1 << 16)
+    stores = write_groups(tmp_path, states, 2, chunk=1 << 16, compressors=None)
     array, spare = stores[0] / "w", shutil.copytree(stores[0] / "w", tmp_path / "spare")
     shutil.copy(stores[1] / "w/62", spare)
+    shutil.copystat(array / "62", spare / "62")
     run("export", "--part", "0/2", *stores, out / "avg")
     if change == "swap folder":
         array.rename(tmp_path / "old")
         spare.rename(array)
-    elif change == "overwrite":
-        (array / "62").write_bytes((spare / "62").read_bytes())
     else:
-        (array / "62").unlink()
+        shutil.copy2(spare / "62", array)
     assert "chunks changed" in run("export", "--part", "1/2", *stores, out / "avg", status=1).stderr
     (parts,) = out.iterdir()
     shutil.rmtree(parts)

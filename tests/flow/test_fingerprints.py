@@ -12,6 +12,7 @@ from checkpoints import load, random_states, write_file, write_files, write_json
 from compare import assert_same
 from driver import run
 from oracle import average_states
+from zarr_stores import write_group
 
 STATES = random_states(3)
 LONG_AGO = (1_700_000_000, 1_700_000_000)
@@ -89,6 +90,17 @@ def test_shares_notice_an_edit_that_the_samples_miss(tmp_path):
     assert "since changed" in run("export", "--part=1/2", source, tmp_path / "avg").stderr
     run("export", "--part=0/2", source, tmp_path / "avg")
     assert_same(load(tmp_path / "avg"), {"w": weights})
+
+
+@pytest.mark.parametrize("version, chunk", [(2, "w/30"), (3, "w/c/30")])
+@pytest.mark.parametrize("change", [os.unlink, lambda path: os.utime(path, LONG_AGO)], ids=["deleted", "swapped"])
+def test_a_finished_export_notices_any_chunk(tmp_path, version, chunk, change):
+    store = write_group(tmp_path / "store", {"w": torch.ones(32).numpy()}, version, chunk=1)
+    command = ["export", "--part=0/1", store, tmp_path / "avg"]
+    run(*command)
+    assert "Already complete" in run(*command).stderr
+    change(store / chunk)
+    assert "--force" in run(*command, status=1).stderr
 
 
 def test_the_recipe_of_a_mount_never_vouches_for_bytes_written_since(tmp_path, mount):

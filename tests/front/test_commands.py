@@ -146,6 +146,8 @@ def test_the_mount_table_and_df(tmp_path, mount):
 
 
 def test_modes_ignore_the_umask_and_files_are_not_sparse(files, mount):
+    for path in files:
+        path.chmod(0o644)
     view = mount(*files, umask=0o077)
     status = (view / WEIGHTS).stat()
     assert (stat.S_IMODE(view.path.stat().st_mode), stat.S_IMODE(status.st_mode)) == (0o755, 0o644)

@@ -214,3 +214,26 @@ def test_a_candidate_with_a_nan_fails_although_its_command_prints_a_score(mount,
         ["-", "@last:3", "failed"],
     ]
     assert "checkpoint-100" in done.stderr
+
+
+def test_a_swapped_file_and_edited_assets_are_scored_again(sweep, mount, calls, tmp_path):
+    (folder,) = write_run(tmp_path / "one", STATES[:1])
+    notes = tmp_path / "notes.txt"
+
+    def score(value, note):
+        notes.write_text(note)
+        os.utime(write_file(folder / "model.safetensors", {"w": torch.tensor([value])}), (5, 5))
+        ((_, result),) = ranking(sweep(*SAVED, mount("--assets", notes, folder), ".", *SCORE).stdout)
+        return result, len(calls())
+
+    assert [score(1.0, "a"), score(1.0, "a"), score(9.0, "a"), score(9.0, "b")] == [(3, 1), (3, 0), (5, 1), (5, 1)]
+
+
+def test_results_of_0_1_0_stay_in_the_file_and_the_printed_command_survives_an_odd_path(sweep, view, tmp_path):
+    results = tmp_path / os.fsdecode(b"caf\xe9's.tsv")
+    earlier = "view\tscore\terror\tkey\n@last:2\t0.25\t\t0123456789abcdef0123\n"
+    results.write_text(earlier)
+    output = sweep("--min", "--results", results, view, "@last:2", *SCORE).stdout
+    assert results.read_text().startswith(earlier)
+    subprocess.run(["bash", "-c", output.splitlines()[-1]], cwd=tmp_path, check=True)
+    assert load(tmp_path / "best-averaged")["w"] == 3.75

@@ -2,6 +2,7 @@
 #include "flow/source/fingerprint.h"
 #include "core/base/parallel.h"
 #include "core/base/text.h"
+#include "flow/source/chunk_versions.h"
 
 #include <inttypes.h>
 #include <isa-l/crc64.h>
@@ -13,6 +14,7 @@
 /* Sampling a compressed chunk decodes all of it. */
 #define DECODING_BUDGET (32 * MIB)
 enum { FILE_SAMPLES = 32, FEWEST_FILE_SAMPLES = 3, CELL_SAMPLES = 16, REMOTE_LANES = 16, REMOTE_SOURCES = 4 };
+#define MOST_CHUNKS_LISTED 100000
 /* Not every side file: people delete optimiser state, and add notes and scores. */
 #define SETTINGS_FILES \
     "*config.json *config.yaml params.json tokenizer.json *.model vocab.* merges.txt added_tokens.json"
@@ -176,6 +178,15 @@ typedef struct {
     Cache *cache;
 } Batch;
 
+static bool has_chunks_to_list(const Catalog *catalog) {
+    uint64_t count = 0;
+    FOR_EACH (model, catalog->models) {
+        FOR_EACH (entry, (*model)->entries)
+            count += entry->tensor && entry->tensor->grid ? min_u64(count_cells(entry), MOST_CHUNKS_LISTED + 1) : 0;
+    }
+    return count && count <= MOST_CHUNKS_LISTED && !catalog->file_name;
+}
+
 static Error *sample_source(void *context, size_t index) {
     const Batch *batch = context;
     Source *source = batch->sources[index];
@@ -184,7 +195,10 @@ static Error *sample_source(void *context, size_t index) {
     AUTO(arena) Arena *scratch = arena_new();
     Sampling sampling = {.arena = scratch, .cache = batch->cache};
     add_source(&sampling, source->catalog);
-    uint64_t hash;
+    uint64_t hash = 0;
+    if (has_chunks_to_list(source->catalog))
+        TRY(chunk_versions(source, &hash));
+    source->chunk_versions = hash;
     TRY(hash_samples(&sampling, source->catalog->facts.is_remote, &hash));
     if (hash)
         source->samples = hash;
@@ -215,7 +229,8 @@ Error *fingerprint_sources(Arena *arena, Source *const *sources, size_t count, C
         const Catalog *catalog = sources[i]->catalog;
         VEC_PUSH(arena, fingerprints,
                  arena_format(arena, "%" PRIu64 ":%s@%016" PRIx64, size_of_weights(catalog),
-                              hash_text(arena, sources[i]->samples), catalog->facts.versions));
+                              hash_text(arena, sources[i]->samples),
+                              catalog->facts.versions + sources[i]->chunk_versions));
     }
     return NULL;
 }

@@ -21,7 +21,7 @@ static Error *read_source(void *context) {
 Error *source_open(const char *path, StoreRules rules, Cache *cache, Source **source) {
     Arena *arena = arena_new();
     AUTO(source) Source *opened = NEW(arena, Source);
-    *opened = (Source){.references = 1, .arena = arena};
+    *opened = (Source){.references = 1, .arena = arena, .avoid = rules.avoid};
     AUTO(reading) Reading *reading = reading_new(cache);
     if (!reading)
         return error_no_memory();

@@ -13,9 +13,10 @@ typedef struct {
     atomic_uint references;
     Arena *arena;
     const Catalog *catalog;
-    _Atomic uint64_t samples; /* their hash, once a recipe has needed it; else 0 */
-    Save *save;               /* that it was opened for; or NULL */
-    Map digests;              /* of tokenizer files, filled as views are built: one at a time */
+    const char *avoid;                        /* as in its StoreRules */
+    _Atomic uint64_t samples, chunk_versions; /* hashes for its fingerprint; 0 until a recipe has needed them */
+    Save *save;                               /* that it was opened for; or NULL */
+    Map digests;                              /* of tokenizer files, filled as views are built: one at a time */
 } Source;
 
 MUST_USE Error *source_open(const char *path, StoreRules rules, Cache *cache, Source **source);
