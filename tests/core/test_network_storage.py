@@ -119,7 +119,9 @@ def test_terms_are_read_together_once_and_with_few_checks(tmp_path, slow_storage
         driver.run("export", "--threads", 1, far.path, tmp_path / "out.safetensors")
     operations = [operation for operation in far.operations() if operation.path.endswith(".safetensors")]
     assert 47 * MIB <= sum(operation.size for operation in operations) <= 50 * MIB
-    assert len(named(operations, "stat")) <= 48 + 15
+    while operations[0].size < 128 * KIB:
+        del operations[0]
+    assert len(named(operations, "stat")) <= 48
     assert most_at_once(operations) >= 6
 
 

@@ -26,6 +26,7 @@ WORKERS, LEAST_OPERATIONS = 6, 100
 HARSH = ("--cache", "512K", "--threads", 3, "--view-idle", 1)
 HALF_FULL = with_descriptors_in_use(120, limit=256)
 WEIGHTS = STATES["large"]
+EMPTY_WHEN_WELL = ("errors.log", "non-finite.txt")
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning", "ignore:Object at config.json")
 
@@ -54,7 +55,7 @@ def operate(rng, view, reference):
         assert sizes == {name: len(data) for name, data in reference.items()}, view
         inspection = view / ".avgfs"
         name = rng.choice(list_tree(inspection))
-        assert bool((inspection / name).read_bytes()) == (name != "errors.log"), inspection / name
+        assert bool((inspection / name).read_bytes()) == (name not in EMPTY_WHEN_WELL), inspection / name
         return
     (name,) = rng.choices(list(reference), [len(data) ** 0.5 for data in reference.values()])
     with open(view / name, "rb", buffering=0) as file:

@@ -146,7 +146,8 @@ static int answer_first_request(struct fuse_session *fuse, struct fuse_buf *requ
     int result = receive(fuse, request);
     if (result <= 0)
         return result ? -result : ENODEV;
-    int ends[2], kernel = fcntl(fuse_session_fd(fuse), F_DUPFD_CLOEXEC, 0);
+    /* Not fcntl: ThreadSanitizer would lose track of the order that the descriptor gives to requests. */
+    int ends[2], kernel = dup(fuse_session_fd(fuse));
     if (kernel < 0)
         return errno;
     int number = pipe2(ends, O_CLOEXEC | O_NONBLOCK) ? errno : 0;
