@@ -54,11 +54,13 @@ def test_the_window_is_opened_in_parallel(tmp_path, mount, slow_storage):
 
 
 def test_only_what_a_view_shows_or_averages_is_held(tmp_path, mount):
-    trainer_run(tmp_path, 5)
+    for path in trainer_run(tmp_path, 5):
+        put(path / "pytorch_model.bin", marked(0))
+        put(path / "adam.pt", OPTIMISER)
     view = mount("--last=2", "--view-idle=1", tmp_path)
     window = held(view, tmp_path)
     assert {name.split("/")[0] for name in window} == {"checkpoint-4", "checkpoint-5"}
-    assert not any("optimizer" in name for name in window)
+    assert not any(name.endswith((".pt", ".bin")) for name in window)
     assert (view / "@steps:1").exists() and "checkpoint-1/model.safetensors" in held(view, tmp_path)
     assert wait_until(lambda: held(view, tmp_path) == window)
 

@@ -356,10 +356,26 @@ static Error *read_path(Walk *walk, StoreRules rules) {
     return read_trainer_step(scan);
 }
 
+/* Other copies of the weights and training state were opened to tell what they are. Were they held, deleting them would
+ * free no space. A layout's reader may take its weights from either. */
+static void let_go_of_unused(const Scan *scan) {
+    const Catalog *catalog = scan->catalog;
+    if (catalog->layout)
+        return;
+    FOR_EACH (file, catalog->hidden)
+        store_let_go(scan->store, file->path);
+    FOR_EACH (file, catalog->side_files) {
+        if (file->is_train_state && !string_equal(file->path, TRAINER_STATE_FILE))
+            bytes_let_go(file->bytes);
+    }
+}
+
 static Error *read_catalog(Walk *walk, StoreRules rules, Catalog **catalog) {
     *catalog = walk->scan.catalog;
     Error *error = reading_finish(walk->scan.reading, read_path(walk, rules));
     reading_drop_chunks(walk->scan.reading);
+    if (!error)
+        let_go_of_unused(&walk->scan);
     return error;
 }
 

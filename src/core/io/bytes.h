@@ -31,6 +31,8 @@ MUST_USE Error *bytes_borrow(const Bytes *bytes, Reading *reading, uint64_t offs
 void bytes_advise(const Bytes *bytes, Reading *reading, uint64_t offset, uint64_t length);
 /* Holds a file from store_find open, as store_open would have, if it is still there. Thread-safe. */
 void bytes_hold(const Bytes *bytes);
+/* Makes a file as if it came from store_find. Nothing may be reading it, and nothing borrowed from it be in use. */
+void bytes_let_go(const Bytes *bytes);
 /* The whole source, with a NUL after it. More than limit bytes are refused. */
 MUST_USE Error *bytes_load(Arena *arena, const Bytes *bytes, Reading *reading, uint64_t limit, char **data);
 

@@ -138,6 +138,14 @@ void bytes_hold(const Bytes *bytes) {
         error_free(file_read_at((File *)bytes, 0, 0, NULL));
 }
 
+void bytes_let_go(const Bytes *bytes) {
+    if (bytes->ops != &file_ops)
+        return;
+    File *file = (File *)bytes;
+    file_close(file);
+    file->mapping = NULL;
+}
+
 bool bytes_readers(const Bytes *bytes, Readers *readers) {
     if (bytes->ops == &file_ops)
         *readers = ((const File *)bytes)->readers;

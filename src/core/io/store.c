@@ -40,6 +40,12 @@ Error *store_open(Store *store, const char *path, const Bytes **bytes) {
     return open_once(store, path, true, bytes);
 }
 
+void store_let_go(Store *store, const char *path) {
+    const Bytes *bytes = map_get(&store->files, path);
+    if (bytes)
+        bytes_let_go(bytes);
+}
+
 Error *store_find(Store *store, const char *path, const Bytes **bytes) {
     return open_once(store, path, false, bytes);
 }

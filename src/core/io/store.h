@@ -25,6 +25,8 @@ bool store_has_file(Store *store, const char *path);
 MUST_USE Error *store_open(Store *store, const char *path, const Bytes **bytes);
 /* As store_open, but held only from its first read, or from bytes_hold. */
 MUST_USE Error *store_find(Store *store, const char *path, const Bytes **bytes);
+/* bytes_let_go, for a path that may have been opened. */
+void store_let_go(Store *store, const char *path);
 /* On network storage, opens files in parallel that those two are about to be asked for. With will_read it also fetches
  * the start of each. What is never asked for may stay open until store_end_scan. */
 void store_expect(Store *store, const Strings *paths, bool will_read);
