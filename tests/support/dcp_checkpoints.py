@@ -1,5 +1,6 @@
 """Saves and loads with torch.distributed.checkpoint, in this process or in a job of several on loopback."""
 
+import io
 import multiprocessing
 import os
 import pickle
@@ -10,6 +11,8 @@ import torch
 import torch._dynamo  # Otherwise each forked rank imports it for itself.
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import filesystem
+from torch.distributed.checkpoint import metadata as listed
 from torch.distributed.checkpoint._extension import ZStandard
 from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
 
@@ -29,6 +32,25 @@ def save(state, folder, *, compressed=False, **options):
     with quietly():
         dcp.save(state, storage_writer=writer, **options)
     return folder
+
+
+def write_ranks(folder, value, ranks, tensors):
+    """As FSDP saves it: each rank's file has one row of every tensor."""
+    row, record = torch.Size([1, 4]), io.BytesIO()
+    torch.save(torch.full(row, float(value)), record)
+    length, values, places = record.tell(), {}, {}
+    for n in range(tensors):
+        name = f"layers.{n}.weight"
+        chunks = [listed.ChunkStorageMetadata(torch.Size([rank, 0]), torch.Size([*row])) for rank in range(ranks)]
+        properties = listed.TensorProperties(torch.float32)
+        values[name] = listed.TensorStorageMetadata(properties, torch.Size([ranks, row[1]]), chunks)
+        for rank, chunk in enumerate(chunks):
+            place = filesystem._StorageInfo(f"__{rank}_0.distcp", n * length, length)
+            places[listed.MetadataIndex(name, chunk.offsets, rank)] = place
+    folder.mkdir()
+    for rank in range(ranks):
+        (folder / f"__{rank}_0.distcp").write_bytes(record.getvalue() * tensors)
+    (folder / ".metadata").write_bytes(pickle.dumps(listed.Metadata(values, None, places)))
 
 
 def read_metadata(folder):
