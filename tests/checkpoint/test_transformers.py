@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import peft
 import pytest
 import torch
 import transformers
@@ -95,28 +94,6 @@ def test_training_state_is_hidden_unless_kept(trainer_run, tmp_path, mount):
     assert list_tree(view) == list_tree(newest)
     for name in TRAINING_STATE | others:
         assert (view / name).read_bytes() == (newest / name).read_bytes()
-
-
-def lora_model(seed, alpha=8):
-    model = peft.get_peft_model(tiny_model(0), peft.LoraConfig(r=4, lora_alpha=alpha, target_modules=["q_proj"]))
-    torch.manual_seed(seed)
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            torch.nn.init.normal_(parameter)
-    return model
-
-
-def test_lora_adapters_are_averaged_with_a_warning(tmp_path, mount):
-    models = [lora_model(seed) for seed in range(2)]
-    view = mount(*save_all(tmp_path, models))
-    assert "LoRA" in view.stderr
-    loaded = peft.PeftModel.from_pretrained(tiny_model(0), str(view))
-    expected = average_states([peft.get_peft_model_state_dict(model) for model in models])
-    assert_same(peft.get_peft_model_state_dict(loaded), expected)
-
-
-def test_differing_lora_scaling_is_refused(tmp_path, refused):
-    refused(*save_all(tmp_path, [lora_model(0), lora_model(1, alpha=16)]), says="lora_alpha")
 
 
 @pytest.mark.opt_in

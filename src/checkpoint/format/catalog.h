@@ -24,6 +24,11 @@ typedef struct {
     const char *opaque;   /* what it is, if it can only be kept: "sparse", "quantised" */
     bool is_quantised;    /* if opaque */
     bool is_unsaved;      /* the tensor is an empty placeholder for a weight that the save left out */
+    /* The values of a quantised tensor whose format knows how to decode it. The dequantize option puts them in its
+     * place, shown as shown_dtype if that is set. */
+    const Tensor *dequantized;
+    /* Where the tensor is a base's plus an adapter's product: that product, which subtracting would round. */
+    const Tensor *difference;
     /* Copies on further tensor-parallel ranks, averaged with it. */
     const Tensor *const *replicas;
     size_t replica_count;

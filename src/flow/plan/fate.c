@@ -73,6 +73,8 @@ static void finish_mix(Judge *judge, Output *output, MixOp op, DType dtype, doub
 
 static DType shown_dtype(const Planner *planner, const Slot *slot) {
     const Entry *entry = slot->exposed.entry;
+    if (slot->combined)
+        return entry->shown_dtype;
     bool is_float_weight = dtype_info(entry->tensor->dtype)->kind == KIND_FLOAT && slot->exposed.role == ROLE_WEIGHT;
     if (is_float_weight && planner->options->dtype)
         return planner->options->dtype;
@@ -242,6 +244,11 @@ static Error *decide(Judge *judge, Slot *slot, Output *output) {
         return NULL;
     const char *reason = reason_to_copy(planner, slot);
     output->is_kept = slot->is_kept && slot->exposed.role == ROLE_WEIGHT;
+    if (slot->combined) {
+        copy(judge, slot, output, slot->combined);
+        output->fate = slot->is_kept ? FATE_COPIED : FATE_AVERAGED;
+        return NULL;
+    }
     if (reason)
         copy(judge, slot, output, reason);
     else if (slot->is_refused || !check_agreement(planner, slot))

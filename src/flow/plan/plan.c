@@ -1,7 +1,7 @@
+#include "checkpoint/naming/adapters.h"
+#include "flow/decode/dequantize.h"
 #include "flow/layout/layout.h"
 #include "flow/plan/plan_private.h"
-
-#include <string.h>
 
 static Error *transform_sources(Planner *planner, const Catalog *assets) {
     const Recipe *recipe = planner->recipe;
@@ -11,7 +11,11 @@ static Error *transform_sources(Planner *planner, const Catalog *assets) {
         TRY_IN(transform_apply(planner->arena, planner->reading, planner->options, assets, source,
                                &planner->catalogs[i], &planner->plan->uses_asset_config),
                "%s", source->path);
+        if (planner->options->dequantize)
+            TRY(dequantize_catalog(planner->arena, planner->reading, planner->catalogs[i], &planner->catalogs[i]));
     }
+    if (planner->options->dequantize)
+        TRY(dequantize_check_assets(planner->reading, assets));
     const Catalog *template = planner->plan->template = planner->catalogs[recipe->template];
     for (size_t i = 0; i < planner->source_count; i++) {
         const char *signature = planner->catalogs[i]->signature;
@@ -42,11 +46,15 @@ static void choose_formats(Planner *planner, bool single_file) {
     FOR_EACH (each, template->models) {
         const Model *model = *each;
         const Format *format = wanted && !model->is_extra ? wanted : model->format;
-        bool changes_files = !model->files.count || options->shard_size || (single_file && model->files.count > 1);
+        bool is_one_file = model->files.count &&
+                           name_is_peft_weights(model->index_name ? model->index_name : model->files.items[0]->name);
+        bool changes_files = !model->files.count || (is_one_file ? model->index_name != NULL : options->shard_size) ||
+                             (single_file && model->files.count > 1);
         bool is_flat = options->bare || (format->is_flat && options_has(options, OPTION_ROOT)) ||
                        (plan->archive && !plan->keeps_archive) || (format->write_file && changes_files);
         VEC_PUSH(planner->arena, &plan->models,
-                 (ModelPlan){model, format, model->is_extra || (format == model->format && !is_flat), .outputs = {0}});
+                 (ModelPlan){model, format, model->is_extra || (format == model->format && !is_flat), is_one_file,
+                             .outputs = {0}});
     }
 }
 
@@ -71,15 +79,6 @@ static void add_warnings(Planner *planner) {
             WARN(planner, "some sources do not tie their embeddings, so %s says that the average does not",
                  path_join(planner->scratch, model->model->folder, "config.json"));
     }
-    FOR_EACH (output, planner->plan->outputs) {
-        const char *id = (*output)->id;
-        if ((*output)->fate == FATE_AVERAGED &&
-            (strstr(id, "lora_A") || strstr(id, "lora_down") || strstr(id, "lora.down"))) {
-            WARN(planner,
-                 "LoRA factors are averaged one by one, and the mean of factors is not the mean of their products");
-            break;
-        }
-    }
 }
 
 static Error *check_something_is_shown(const Planner *planner) {
@@ -103,7 +102,9 @@ static Error *make(Planner *planner, const Catalog *assets, bool single_file) {
     FOR_EACH (warning, plan->template->warnings)
         VEC_PUSH(planner->arena, &plan->warnings, *warning);
     choose_formats(planner, single_file);
+    TRY(read_adapters(planner));
     TRY(pair_sources(planner));
+    TRY(combine_adapters(planner, assets, single_file));
     TRY(check_pairing(planner));
     TRY(check_state(planner));
     TRY(decide_fates(planner));
@@ -123,7 +124,7 @@ Error *plan_make(Arena *arena, Reading *reading, const Recipe *recipe, const Cat
     AUTO(arena) Arena *scratch = arena_new();
     const Options *options = &recipe->options;
     const Ingredient *first = recipe->ingredients.items;
-    *plan = (Plan){0};
+    *plan = (Plan){.source_notes = NEW_ARRAY(arena, const char *, recipe->ingredients.count)};
     Planner planner = {.arena = arena,
                        .scratch = scratch,
                        .reading = reading,

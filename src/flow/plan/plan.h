@@ -9,6 +9,7 @@ typedef struct {
     const Model *model;
     const Format *format; /* never an archive */
     bool is_native;
+    bool is_one_file;       /* its loader reads no shards */
     bool unties_embeddings; /* its config ties them, but the average does not */
     VEC(Output *) outputs;
 } ModelPlan;
@@ -21,6 +22,9 @@ typedef struct {
     bool keeps_archive;    /* the template has the members of that archive already */
     bool hide_train_state;
     bool uses_asset_config;
+    bool has_adapters;
+    double lora_factors_error; /* under LORA_INSPECT, as a share of the update; otherwise, or if it has none, NaN */
+    const char **source_notes; /* for the table: for each source, its LoRA rank and alpha, or NULL */
     Strings warnings;
 } Plan;
 

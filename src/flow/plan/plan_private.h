@@ -26,9 +26,11 @@ typedef struct {
     bool is_omitted;          /* the template's loader makes it from the tensor that it is tied to */
     bool is_refused;
     const char *copy_reason; /* if set, it is the template's although it could be averaged */
+    const char *combined;    /* if set, how its entry was made of the sources' already */
 } Slot;
 
 typedef struct Refusal Refusal;
+typedef struct SourceAdapters SourceAdapters;
 
 typedef struct {
     Arena *arena, *scratch;
@@ -38,7 +40,8 @@ typedef struct {
     Plan *plan;
     size_t source_count;
     const Catalog **catalogs;
-    bool is_blend; /* false if the view is one source as it stands, which even quantised weights survive */
+    bool is_blend;            /* false if the view is one source as it stands, which even quantised weights survive */
+    SourceAdapters *adapters; /* for each source */
     VEC(Slot *) slots;
     Map weights_by_id;
     uint64_t compared_bytes;
@@ -106,6 +109,10 @@ void respell_by_prefix(Planner *planner, Arena *arena, size_t source, Exposure *
 MUST_USE Error *settle_ties(Planner *planner);
 MUST_USE Error *find_weights_beside_roots(Planner *planner);
 MUST_USE Error *check_pairing(Planner *planner);
+
+/* The first comes before pairing, and the second straight after it. */
+MUST_USE Error *read_adapters(Planner *planner);
+MUST_USE Error *combine_adapters(Planner *planner, const Catalog *assets, bool single_file);
 
 /* option is keep or drop. These note which patterns are used; check_patterns then refuses the rest. */
 bool planner_matches(Planner *planner, OptionId option, const char *name);

@@ -1,4 +1,5 @@
 /* Quantised weights are codes and scales, and mean something only together. */
+#include "flow/decode/dequantize.h"
 #include "flow/plan/plan_private.h"
 
 #include <string.h>
@@ -35,7 +36,32 @@ static const char *find_quantised_source(Planner *planner) {
     return NULL;
 }
 
-static Error *refuse(const char *what, const char *label) {
+/* The label of a source that has codes which the dequantize option decodes, if it accepts every source; or NULL. */
+static const char *find_decodable_source(Planner *planner) {
+    const char *label = NULL;
+    for (size_t source = 0; !planner->options->dequantize && source < planner->source_count; source++) {
+        AUTO(arena) Arena *scratch = arena_new();
+        const Catalog *catalog = planner->catalogs[source], *decoded;
+        AUTO(error) Error *error = dequantize_catalog(scratch, planner->reading, catalog, &decoded);
+        if (error)
+            return NULL;
+        label = decoded == catalog ? label : planner_label(planner, source);
+    }
+    return label;
+}
+
+static Error *suggest_dequantize(Planner *planner) {
+    const char *label = find_decodable_source(planner);
+    if (!label)
+        return NULL;
+    Error *error = error_new("cannot average these sources: %s is quantised, and the mean of codes is not the code of "
+                             "the mean\n--dequantize averages the values that the codes stand for.",
+                             label);
+    return command_hint(error, planner->recipe->command, "--dequantize");
+}
+
+static Error *refuse(Planner *planner, const char *what, const char *label) {
+    TRY(suggest_dequantize(planner));
     return error_hint(
         error_new("cannot average %s: %s is quantised (its config has a quantization_config)", what, label),
         "The mean of codes is not the code of the mean. Average unquantised checkpoints, or take the "
@@ -45,6 +71,8 @@ static Error *refuse(const char *what, const char *label) {
 Error *check_quantisation(Planner *planner) {
     if (!planner->is_blend)
         return NULL;
+    if (planner->refusal && !options_has(planner->options, OPTION_KEEP))
+        TRY(suggest_dequantize(planner));
     const char *quantised = find_quantised_source(planner);
     const Plan *plan = planner->plan;
     Map kept_codes = {0};
@@ -56,12 +84,12 @@ Error *check_quantisation(Planner *planner) {
         if (output->role != ROLE_WEIGHT || output->fate == FATE_DROPPED || !holds_codes(output))
             continue;
         if (quantised && !is_kept)
-            return refuse(arena_format(planner->scratch, "\"%s\"", output->id), quantised);
+            return refuse(planner, arena_format(planner->scratch, "\"%s\"", output->id), quantised);
         if (output->is_kept)
             map_put_bytes(planner->scratch, &kept_codes, output->id, module_length(output->id), output);
     }
     if (quantised && !any_kept)
-        return refuse("these sources", quantised);
+        return refuse(planner, "these sources", quantised);
     for (size_t i = 0; kept_codes.count && i < plan->outputs.count; i++) {
         const Output *output = plan->outputs.items[i];
         const Output *codes = map_get_bytes(&kept_codes, output->id, module_length(output->id));

@@ -130,13 +130,28 @@ static void rank_tensors(const Survey *survey) {
     check->tensors.count = min_u64(check->tensors.count, LISTED_TENSORS);
 }
 
+/* Adapters that were joined leave no terms to compare, so they are planned again, side by side. */
+static Error *plan_for_check(Arena *arena, const View *view, Plan *plan) {
+    *plan = view->plan;
+    if (!plan->has_adapters || view->recipe.options.lora == LORA_INSPECT)
+        return NULL;
+    Recipe *recipe = arena_copy(arena, &view->recipe, sizeof *recipe);
+    recipe->options.lora = LORA_INSPECT;
+    AUTO(reading) Reading *reading = reading_new(engine_cache(view->setting.engine));
+    if (!reading)
+        return error_no_memory();
+    return reading_finish(reading, plan_make(arena, reading, recipe, view->setting.assets, false, plan));
+}
+
 Error *check_run(Arena *arena, View *view, CheckDepth depth, const CheckWatch *watch, Check *check) {
     if (!view->recipe.ingredients.count)
         return error_usage("there is nothing to check: this view only follows a run");
-    *check = (Check){.is_finite = true, .factors_error = NAN};
+    Plan plan;
+    TRY(plan_for_check(arena, view, &plan));
+    *check = (Check){.is_finite = true, .has_adapters = plan.has_adapters, .factors_error = plan.lora_factors_error};
     Survey survey = {.arena = arena, .engine = view->setting.engine, .check = check};
     list_sources(&survey, &view->recipe);
-    list_subjects(&survey, &view->plan);
+    list_subjects(&survey, &plan);
     list_layers(&survey);
     size_t count = check->sources.count;
     check->reach = depth == CHECK_NON_FINITE ? 0 : count <= CHECK_ALL_PAIRS ? count - 1 : NEAR_REACH;

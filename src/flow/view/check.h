@@ -71,7 +71,8 @@ typedef struct {
     bool is_finite;       /* no source holds a NaN or infinity that the others do not share */
 } Check;
 
-/* The result lives in the arena, and must not outlive the view. */
+/* The result lives in the arena, and must not outlive the view. For adapters it makes a plan, so no view may be
+ * being made meanwhile. */
 MUST_USE Error *check_run(Arena *arena, View *view, CheckDepth depth, const CheckWatch *watch, Check *check);
 /* A read stops at the first NaN, so its error may name only some of the sources to blame. Given such an error, this
  * reads all the sources, and gives one whose command leaves out each of them. Any other error, or none, is passed on.

@@ -8,7 +8,8 @@ enum { LISTED_SOURCES = 40, LISTED_NAMES = 8, LISTED_NOTES = 20 };
 
 static const char *const fate_names[] = {"averaged", "copied", "dropped"};
 
-static void describe_source(const Recipe *recipe, size_t position, Text *text) {
+static void describe_source(const View *view, size_t position, Text *text) {
+    const Recipe *recipe = &view->recipe;
     const Ingredient *ingredient = &recipe->ingredients.items[position];
     const Candidate *candidate = &ingredient->candidate;
     const char *step = candidate->step == NO_STEP ? "-" : arena_format(text->arena, "%" PRId64, candidate->step);
@@ -16,6 +17,8 @@ static void describe_source(const Recipe *recipe, size_t position, Text *text) {
     text_escaped(text, candidate->label);
     if (candidate->note)
         text_format(text, "  (%s)", candidate->note);
+    if (view->plan.source_notes[position])
+        text_format(text, "  (%s)", view->plan.source_notes[position]);
     if (ingredient->times > 1)
         text_format(text, "  (given %zu times; its weights add)", ingredient->times);
     text_add(text, position == recipe->template && recipe->ingredients.count > 1 ? "  (template)\n" : "\n");
@@ -96,7 +99,7 @@ void view_describe(const View *view, Text *text) {
         text_format(text, "%10s  %8s  %s\n", "step", "weight", "source");
     for (size_t i = 0; i < count; i++) {
         if (count <= LISTED_SOURCES || i < LISTED_SOURCES / 2 || i >= count - LISTED_SOURCES / 2)
-            describe_source(&view->recipe, i, text);
+            describe_source(view, i, text);
         else if (i == LISTED_SOURCES / 2)
             text_format(text, "%10s  %8s  and %zu more\n", "...", "...", count - LISTED_SOURCES);
     }

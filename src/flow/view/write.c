@@ -56,7 +56,8 @@ static const char *file_name_of(const Writer *writer, const ModelPlan *plan) {
         return archive->inner_file;
     if (writer->is_one_file)
         return single_name(view, plan->format, keeps_format && !view->plan.template->archive);
-    if (keeps_format && model->files.count && !view->recipe.options.shard_size)
+    bool reshards = plan->is_one_file ? model->index_name != NULL : view->recipe.options.shard_size;
+    if (keeps_format && model->files.count && !reshards)
         return NULL;
     if (shares_folder(&view->plan, plan))
         return arena_format(view->arena, "%s%s", path_stem(view->arena, first_name(model)),
@@ -69,7 +70,7 @@ static Error *write_model(Writer *writer, const ModelPlan *plan) {
     const Model *model = plan->model;
     WriteJob job = {.arena = view->arena,
                     .reading = writer->reading,
-                    .shard_size = view->recipe.options.shard_size,
+                    .shard_size = plan->is_one_file ? 0 : view->recipe.options.shard_size,
                     .bare = view->recipe.options.bare,
                     .template = view->plan.template,
                     .model = model,
