@@ -130,7 +130,7 @@ def test_a_source_may_be_named_like_a_command(tmp_path, mount):
 
 def test_quiet_keeps_warnings(files, mount):
     assert mount("-q", *files).stderr == ""
-    assert "nothing.*" in mount("-q", "--keep", "nothing.*", *files).stderr
+    assert "zarr-python 3" in mount("-q", "--format", "zarr3", "--dtype", "bfloat16", *files).stderr
 
 
 def test_the_mount_table_and_df(tmp_path, mount):

@@ -147,12 +147,36 @@ static Error *check_variance(Planner *planner, Slot *slot) {
     return NULL;
 }
 
+/* ZeRO 3 leaves a tensor of shape [0] for a parameter that was not gathered before the save. */
+static bool is_placeholder(const Entry *entry) {
+    const Tensor *tensor = entry ? entry->tensor : NULL;
+    return tensor && !tensor->size &&
+           (entry->is_unsaved ||
+            (tensor->rank == 1 && dtype_is_averaged(tensor->dtype) && key_is(entry->name, KEY_PARAMETER)));
+}
+
+static void check_saved(Planner *planner, Slot *slot) {
+    const char **values = NULL;
+    for (size_t source = 0; source < planner->source_count; source++) {
+        if (!is_placeholder(slot->entries[source]))
+            continue;
+        values = values ? values : NEW_ARRAY(planner->scratch, const char *, planner->source_count);
+        values[source] = slot->entries[source]->is_unsaved ? "in no ZeRO partition" : "empty";
+    }
+    slot->is_refused = values != NULL;
+    if (values)
+        planner_refuse(planner, (Mismatch){"These weights were never saved", slot, .values = values,
+                                           .advice = "Under ZeRO 3, name the folder with the partitions, or gather the "
+                                                     "weights before saving. --drop leaves one out."});
+}
+
 Error *check_state(Planner *planner) {
-    for (size_t i = 0; planner->is_blend && i < planner->slots.count; i++) {
+    for (size_t i = 0; i < planner->slots.count; i++) {
         Slot *slot = planner->slots.items[i];
         if (slot->exposed.role != ROLE_WEIGHT || slot->is_kept || slot->is_refused || reason_to_drop(planner, slot))
             continue;
-        StateKind kind = key_state_kind(slot->exposed.name);
+        check_saved(planner, slot);
+        StateKind kind = planner->is_blend ? key_state_kind(slot->exposed.name) : STATE_NONE;
         if (kind && is_uniform(planner, slot))
             TRY((kind == STATE_POWER_VECTOR ? check_power_vector
                  : kind == STATE_MASK       ? check_mask
