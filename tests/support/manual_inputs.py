@@ -5,8 +5,9 @@ import re
 from pathlib import Path
 
 import peft
+import torch
 
-from checkpoints import write_json
+from checkpoints import write_folder, write_json
 from driver import AVGFS
 from hf_models import tiny_model
 from oracle import average_states
@@ -14,6 +15,7 @@ from oracle import average_states
 STEPS = range(1000, 10001, 1000)
 MODELS = ["base", "tuned", "math", "code", "chat", "seed1", "seed2", "seed3"]
 ADAPTERS = ["lora1", "lora2", "lora3", "math-lora", "code-lora"]
+FP8_MODELS = ["fp8-a", "fp8-b"]
 SCORERS = ["eval.py", "evaluate.py", "eval.sh", "bin/lm_eval", "bin/apptainer", "bin/docker"]
 
 # Stands in for evaluations, and for programs that are too large to install. It fails unless it was handed a model.
@@ -63,8 +65,17 @@ def write_adapter(name):
     peft.get_peft_model(tiny_model(ADAPTERS.index(name)), config).save_pretrained(name)
 
 
+def write_fp8(name):
+    plain = model(FP8_MODELS.index(name))
+    state = dict(plain.state_dict())
+    for key in [key for key in state if key.endswith("proj.weight")]:
+        state[key], state[f"{key}_scale_inv"] = (state[key] * 64).to(torch.float8_e4m3fn), torch.full((1, 1), 1 / 64)
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    write_folder(Path(name), state, plain.config.to_dict() | {"quantization_config": settings})
+
+
 WRITERS = {"run": write_run, "runs/llm": write_run} | dict.fromkeys(MODELS, write_model)
-WRITERS |= dict.fromkeys(ADAPTERS, write_adapter)
+WRITERS |= dict.fromkeys(ADAPTERS, write_adapter) | dict.fromkeys(FP8_MODELS, write_fp8)
 
 
 def write_missing(code):
