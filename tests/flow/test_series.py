@@ -137,7 +137,7 @@ def test_a_model_beside_bare_numbers_may_or_may_not_belong():
     refusal("--last=2", "run/*", says="zeroshot")
 
 
-@pytest.mark.parametrize("pattern", ["consolidated.0{}.pth", "model_world_size_2_rank_{}.pt", "step5-shard{}.pt"])
+@pytest.mark.parametrize("pattern", ["consolidated.0{}.pth", "model_rank_{}.pt", "step5-shard{}.pt"])
 def test_ranks_are_never_averaged_unasked(pattern):
     paths = write(pattern.format(0), pattern.format(1))
     refusal("run", says="ranks of one save")

@@ -136,7 +136,7 @@ static Error *sort_unread(Sorter *sorter, const char *path, const Bytes *bytes, 
         return pass_through(sorter, path, false, false);
     }
     if (!sorter->main_count && !string_ends(path, ".nemo"))
-        return scan_unknown_format(bytes);
+        return scan_unknown_format(sorter->scan, bytes);
     if ((uint8_t)*head == PICKLE_START)
         return pass_without_tensors(sorter, path, bytes, false);
     return sorter->is_nemo ? pass_through(sorter, path, false, true) : hide(sorter, path);
@@ -241,5 +241,5 @@ Error *scan_further_files(Scan *scan, const Strings *paths, bool is_nemo) {
         }
     }
     keep_main_ids(&sorter);
-    return !scan->catalog->models.count && sorter.a_text ? scan_unknown_format(sorter.a_text) : NULL;
+    return !scan->catalog->models.count && sorter.a_text ? scan_unknown_format(scan, sorter.a_text) : NULL;
 }

@@ -1,4 +1,5 @@
 /* Reading a checkpoint: which of its files are weights, which pass through, and which are hidden. */
+#include "checkpoint/format/foreign.h"
 #include "checkpoint/format/mcore.h"
 #include "checkpoint/format/scan_private.h"
 #include "checkpoint/naming/files.h"
@@ -26,7 +27,8 @@ typedef struct {
     VEC(Tag) tags;
 } Walk;
 
-Error *scan_unknown_format(const Bytes *bytes) {
+Error *scan_unknown_format(const Scan *scan, const Bytes *bytes) {
+    TRY(foreign_refuse_file(bytes, scan->reading));
     return error_new("%s: %s", bytes->name,
                      bytes->size ? "not a checkpoint in a format that avgfs reads, or a damaged one" : "is empty");
 }
@@ -35,7 +37,7 @@ Error *scan_into_model(Scan *scan, const char *path, const Bytes *bytes, Model *
     const Format *format;
     TRY(format_of_file(scan, bytes, &format));
     if (!format || !format->read_file)
-        return scan_unknown_format(bytes);
+        return scan_unknown_format(scan, bytes);
     if (model->format && model->format != format)
         return error_new("%s: is a %s file, but the other shards are %s", bytes->name, format->name,
                          model->format->name);
@@ -315,8 +317,10 @@ static Error *walk_file(Walk *walk, const char *name) {
         TRY_IN(format->unpack(scan, bytes, &scan->store), "%s", bytes->name);
         return walk_checkpoint(walk);
     }
-    if (walk->wants_weights)
-        return scan_into_model(scan, name, bytes, catalog_add_model(scan->catalog, NULL, ""));
+    if (walk->wants_weights) {
+        TRY(scan_into_model(scan, name, bytes, catalog_add_model(scan->catalog, NULL, "")));
+        return foreign_refuse_lone_rank(scan->catalog);
+    }
     if (format || name_is(name, NAME_FOREIGN_WEIGHTS))
         return error_new("%s: holds weights, so it cannot be an asset", bytes->name);
     return scan_side_files(scan, name, false, false, NULL);
@@ -352,7 +356,8 @@ static Error *read_path(Walk *walk, StoreRules rules) {
     store_end_scan(disk);
     scan->catalog->facts = store_facts(disk);
     if (walk->wants_weights && !scan->catalog->models.count)
-        return error_new("%s: holds no weights in a format that avgfs reads", path);
+        return error_prefer(foreign_refuse_path(path, rules),
+                            error_new("%s: holds no weights in a format that avgfs reads", path));
     return read_trainer_step(scan);
 }
 

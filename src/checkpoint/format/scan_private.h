@@ -6,7 +6,7 @@
 #define UNAVERAGED "another copy of the weights, not averaged"
 
 /* scan.c */
-MAKES_ERROR Error *scan_unknown_format(const Bytes *bytes);
+MAKES_ERROR Error *scan_unknown_format(const Scan *scan, const Bytes *bytes);
 /* *bytes is NULL for a dangling link, a pipe and the like, which are hidden. */
 MUST_USE Error *scan_open_side_file(Scan *scan, const char *path, const Bytes **bytes);
 /* A weight file, or the shards of an index. */

@@ -2,6 +2,7 @@
 #include "checkpoint/format/dcp/dcp.h"
 #include "checkpoint/format/deepspeed/deepspeed.h"
 #include "checkpoint/format/format.h"
+#include "checkpoint/format/fsdp/fsdp.h"
 #include "checkpoint/format/megatron/megatron.h"
 #include "checkpoint/format/safetensors/safetensors.h"
 #include "checkpoint/format/torch/torch.h"
@@ -9,7 +10,7 @@
 
 static const Format *const formats[] = {
     &safetensors_format, &zarr_zip_format, &torch_format,     &nemo_format,     &zarr2_format,
-    &zarr3_format,       &dcp_format,      &deepspeed_format, &megatron_format,
+    &zarr3_format,       &dcp_format,      &deepspeed_format, &megatron_format, &fsdp_format,
 };
 
 const Format *format_at(size_t index) {

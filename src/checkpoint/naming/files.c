@@ -28,6 +28,8 @@ static const struct {
     {NAME_MANIFEST, "integrity.json"},
     /* torch.distributed.checkpoint, writing safetensors */
     {NAME_RANK_PIECE, "shard-[0-9]*-of-[0-9]*.safetensors"},
+    /* verl */
+    {NAME_TRAIN_STATE, "optim_world_size_*.pt extra_state_world_size_*.pt fsdp_config.json"},
     /* NeMo */
     {NAME_MODEL_MARK, "model_config.yaml"},
     {NAME_UNFINISHED, "*-unfinished"},

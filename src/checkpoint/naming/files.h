@@ -10,6 +10,8 @@
 #define DEEPSPEED_TRACKER_FILE "latest"
 /* In a universal checkpoint, each parameter has a folder with this file beside the optimiser's. */
 #define UNIVERSAL_WEIGHT_FILE "fp32.pt"
+/* verl's, for name_has_numbers: the world size and the rank. */
+#define FSDP_RANK_FILE "model_world_size_#_rank_#.pt"
 /* Lightning and NeMo keep a run's checkpoints one folder down. */
 #define CHECKPOINTS_FOLDER "checkpoints"
 

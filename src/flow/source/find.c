@@ -1,4 +1,5 @@
 /* Going through the arguments, and putting what they lead to in recipe order. */
+#include "checkpoint/format/foreign.h"
 #include "flow/source/find_private.h"
 #include "flow/source/hub.h"
 
@@ -18,6 +19,7 @@ static Error *add_absent(Finder *finder, const Wanted *wanted, const char *label
         VEC_PUSH(finder->arena, &finder->set->warnings, arena_format(finder->arena, "%s does not exist yet", label));
         return NULL;
     }
+    TRY(foreign_refuse_path(finder_absolute(finder, label), search->rules));
     const char *name = wanted->as_written ? wanted->as_written : label, *path = NULL;
     size_t folder_length = string_ends(wanted->path, name) ? strlen(wanted->path) - strlen(name) : 0;
     const char *folder = folder_length ? arena_substring(finder->arena, wanted->path, folder_length) : "";
@@ -40,11 +42,13 @@ static Error *add_wanted(Finder *finder, const Wanted *wanted) {
     size_t found = finder->members.count, skipped = finder->skip_count;
     if (S_ISDIR(status.st_mode) && !search->is_final)
         TRY(group_add_run(finder, label, search->wanted.count == 1, &is_run, &has_final_model));
-    if (is_run && finder->members.count == found && finder->skip_count == skipped && !search->follow)
+    if (is_run && finder->members.count == found && finder->skip_count == skipped && !search->follow) {
+        TRY(foreign_refuse_path(path, search->rules));
         return error_because(
             CAUSE_TOO_FEW_SOURCES,
             "%s: holds no finished checkpoint that avgfs reads\nIf they lie deeper, name the folder that holds them.",
             label);
+    }
     if (!is_run && search->follow)
         return glob_add_matches(finder, pattern_of_literal(finder->arena, label));
     if (!is_run)

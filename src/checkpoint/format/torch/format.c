@@ -2,10 +2,15 @@
 
 #include <string.h>
 
-Error *torch_load(Arena *arena, const Bytes *bytes, Reading *reading, const TorchFile **file) {
-    TorchFile *opened = NEW(arena, TorchFile);
+Error *torch_load_apart(Arena *arena, Arena *graph_arena, const Bytes *bytes, Reading *reading,
+                        const TorchFile **file) {
+    TorchFile *opened = NEW(graph_arena, TorchFile);
     *file = opened;
-    return torch_open(arena, arena, bytes, reading, opened);
+    return torch_open(arena, graph_arena, bytes, reading, opened);
+}
+
+Error *torch_load(Arena *arena, const Bytes *bytes, Reading *reading, const TorchFile **file) {
+    return torch_load_apart(arena, arena, bytes, reading, file);
 }
 
 Error *torch_load_tensor(Arena *arena, const Bytes *bytes, Reading *reading, const Tensor **tensor) {

@@ -12,6 +12,9 @@ typedef struct TorchFile TorchFile;
 
 /* Reads no tensor data. An error names the source. */
 MUST_USE Error *torch_load(Arena *arena, const Bytes *bytes, Reading *reading, const TorchFile **file);
+/* As torch_load, but the file lives in graph_arena. Only what its tensors read from is left in arena. */
+MUST_USE Error *torch_load_apart(Arena *arena, Arena *graph_arena, const Bytes *bytes, Reading *reading,
+                                 const TorchFile **file);
 /* A file that holds one bare tensor. Only the tensor is left in arena, and it is one piece. */
 MUST_USE Error *torch_load_tensor(Arena *arena, const Bytes *bytes, Reading *reading, const Tensor **tensor);
 
