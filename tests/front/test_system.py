@@ -73,7 +73,7 @@ def test_a_fuse_device_that_the_user_may_not_open(system):
 def test_without_a_fuse_device_mount_gives_the_remedy_and_export_works(system):
     system.run("mount", "--no-mtab", "-t", "tmpfs", "tmpfs", "/dev")
     system.run("mknod", "-m", "666", "/dev/null", "c", 1, 3)
-    for command in (["run", "mnt"], ["-f", "run", "mnt"], ["exec", "run", "--", "true"]):
+    for command in (["run", "mnt"], ["-f", "run", "mnt"], ["exec", "--via=fuse", "run", "--", "true"]):
         message = system.run("avgfs", *command, status=3).stderr
         assert "--device /dev/fuse" in message and "avgfs export" in message
     assert not (system.folder / "mnt").exists() and not list((system.folder / "tmp").iterdir())

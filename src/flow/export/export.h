@@ -66,6 +66,7 @@ typedef struct {
     /* A part's first and last file may be shared. If one is deleted and another part creates it again, what was
      * there reads as zeros. So each has a witness: the position of a byte that this part wrote as nonzero, plus 1. */
     _Atomic uint64_t witnesses[2];
+    bool is_temporary; /* nothing waits for the disk, and a file may be a link to where its bytes go */
 } Manifest;
 
 MUST_USE Error *manifest_build(Arena *arena, const Export *export, Manifest *manifest);

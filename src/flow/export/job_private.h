@@ -35,6 +35,8 @@ MUST_USE Error *staging_take_turn(Job *job);
 /* Allocates nothing. */
 void staging_remove_all(Job *job);
 
+/* UINT64_MAX where the filesystem does not say. */
+uint64_t room_free_bytes(const char *folder);
 /* Refuses an export that cannot fit. staging, or NULL, is a folder that holds some of it already. */
 MUST_USE Error *room_check(Job *job, const char *staging);
 MUST_USE Error *parts_write(Job *job);

@@ -148,11 +148,15 @@ static Error *write_segments(void *context, const struct iovec *segments, int co
     return NULL;
 }
 
+static int write_flags(const Manifest *manifest) {
+    return O_WRONLY | O_CLOEXEC | (manifest->is_temporary ? 0 : O_NOFOLLOW);
+}
+
 static Error *write_unit(Share *share, uint64_t unit) {
     View *view = share->export->view;
     const ManifestItem *item = item_of_unit(share->manifest, unit);
     uint64_t index = unit - item->first_unit, start = index * UNIT_BYTES, end = min_u64(start + UNIT_BYTES, item->size);
-    int file = openat(share->staging, item->path, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC,
+    int file = openat(share->staging, item->path, write_flags(share->manifest) | O_CREAT,
                       0666 & readers_mask(item->readers, share->group));
     if (file < 0)
         return error_system("cannot create %s", item->path);
@@ -165,7 +169,8 @@ static Error *write_unit(Share *share, uint64_t unit) {
     for (uint64_t offset = start; offset < end && !error; offset += READ_BYTES)
         error = view_read(view, item->node, offset, min_u64(READ_BYTES, end - offset), write_segments, &writer);
     /* The disk works while the next unit is computed. */
-    sync_file_range(file, (off_t)start, (off_t)(end - start), SYNC_FILE_RANGE_WRITE);
+    if (!share->manifest->is_temporary)
+        sync_file_range(file, (off_t)start, (off_t)(end - start), SYNC_FILE_RANGE_WRITE);
     if (close(file) && !error)
         error = error_system("cannot write");
     const uint64_t edges[] = {share->first_unit, share->end_unit - 1};
@@ -247,7 +252,7 @@ Error *manifest_write_share(Manifest *manifest, const Export *export, int stagin
             return error_system("cannot create the symbolic link %s", link->path);
     TRY(write_units(&share));
     FOR_EACH (item, manifest->items)
-        if (item->is_folder || clip_to_share(&share, item, &from, &to)) {
+        if (!manifest->is_temporary && (item->is_folder || clip_to_share(&share, item, &from, &to))) {
             TRY(disk_sync(staging, item->path));
             TRY(export_check_cancelled(export));
         }
@@ -277,7 +282,7 @@ static uint32_t combine_crcs(const LateChecksum *checksum, const uint32_t *crcs)
 }
 
 static Error *seal_file(const Manifest *manifest, const ManifestItem *item, View *view, int staging) {
-    AUTO(descriptor) int file = openat(staging, item->path, O_WRONLY | O_NOFOLLOW | O_CLOEXEC);
+    AUTO(descriptor) int file = openat(staging, item->path, write_flags(manifest));
     struct stat status;
     if (file < 0 || fstat(file, &status))
         return error_system("cannot open %s", item->path);
@@ -292,7 +297,7 @@ static Error *seal_file(const Manifest *manifest, const ManifestItem *item, View
             if (!disk_write_at(file, bytes, sizeof bytes, checksums[i].places[place]))
                 return error_system("cannot write");
     }
-    return count && fsync(file) ? error_system("cannot write") : NULL;
+    return count && !manifest->is_temporary && fsync(file) ? error_system("cannot write") : NULL;
 }
 
 Error *manifest_seal(const Manifest *manifest, View *view, int staging) {

@@ -9,8 +9,7 @@
 
 enum { SECTOR_BYTES = 512 };
 
-/* UINT64_MAX where the filesystem does not say. */
-static uint64_t free_bytes(const char *folder) {
+uint64_t room_free_bytes(const char *folder) {
     struct statvfs disk;
     if (statvfs(folder, &disk) || !disk.f_blocks)
         return UINT64_MAX;
@@ -31,12 +30,12 @@ static uint64_t unwritten_bytes(const Manifest *manifest, const char *staging) {
 
 Error *room_check(Job *job, const char *staging) {
     const char *folder = path_folder(job->arena, job->export->destination);
-    if (unwritten_bytes(&job->manifest, NULL) <= free_bytes(folder))
+    if (unwritten_bytes(&job->manifest, NULL) <= room_free_bytes(folder))
         return NULL;
     /* That frees what killed exports have left. */
     TRY(staging_create(job));
     /* In this order, what other parts write meanwhile is never counted twice. */
-    uint64_t room = free_bytes(folder), needed = unwritten_bytes(&job->manifest, staging);
+    uint64_t room = room_free_bytes(folder), needed = unwritten_bytes(&job->manifest, staging);
     if (needed <= room)
         return NULL;
     Error *error = error_because(CAUSE_NO_RESOURCES,

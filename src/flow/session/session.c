@@ -151,6 +151,10 @@ void session_log(Session *session, Error *error) {
     engine_log(session->setting.engine, error);
 }
 
+bool session_follows(const Session *session) {
+    return session->search.follow;
+}
+
 size_t session_thread_count(const Session *session) {
     return engine_thread_count(session->setting.engine);
 }

@@ -42,6 +42,8 @@ View *session_view_by_id(Session *session, uint64_t id);
 
 /* Adds a line to .avgfs/errors.log, and frees the error. */
 void session_log(Session *session, Error *error);
+/* Whether its root is a watch, which only a mount can show. */
+bool session_follows(const Session *session);
 size_t session_thread_count(const Session *session);
 /* Absolute paths of each recipe file and asset, and without a mount of each checkpoint. Only before session_start. */
 Strings session_source_paths(Session *session, Arena *arena);

@@ -1,9 +1,11 @@
 /* The command line: parsing it, and what the commands share. */
 #pragma once
 
+#include "flow/export/temporary.h"
 #include "flow/view/check.h"
 #include "front/fuse/daemon.h"
 
+#include <signal.h>
 #include <stdio.h>
 #include <sys/resource.h>
 
@@ -23,6 +25,7 @@ typedef enum {
     FLAG_FOREGROUND,
     FLAG_DEBUG,
     FLAG_SINGLE_THREAD,
+    FLAG_VIA,
     FLAG_FORCE,
     FLAG_PART,
     FLAG_JSON,
@@ -70,6 +73,14 @@ Progress progress_new(const Invocation *invocation, const char *activity);
 /* context is a Progress. Always true, for a job that asks whether to go on. */
 bool progress_show(void *context, uint64_t done, uint64_t total);
 void progress_clear(Progress *progress);
+
+typedef struct {
+    Progress progress;
+    sigset_t signals; /* blocked until the caller has cleared up */
+} StopWatch;
+
+/* Lets the export show progress, and stop at any signal that would end the program. */
+void stop_watch_start(StopWatch *watch, const Invocation *invocation, Export *export);
 
 const CommandInfo *command_info(CommandId id);
 const FlagInfo *flag_info(FlagId id);

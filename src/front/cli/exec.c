@@ -1,88 +1,11 @@
 #include "core/base/disk.h"
-#include "front/cli/cli.h"
+#include "front/cli/child.h"
 #include "front/fuse/mount_table.h"
 
-#include <errno.h>
 #include <fcntl.h>
-#include <inttypes.h>
-#include <signal.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/random.h>
 #include <sys/stat.h>
-#include <sys/wait.h>
 #include <unistd.h>
-
-/* As in a shell. */
-enum { STATUS_CANNOT_RUN = 126, STATUS_NOT_FOUND = 127, STATUS_SIGNAL = 128 };
-
-typedef struct {
-    sigset_t awaited, inherited_mask;
-} Signals;
-
-/* Only a name, so that nothing is left behind if checking the sources is interrupted. */
-static Error *choose_mount_point(Arena *arena, const char **point) {
-    uint64_t random;
-    if (getrandom(&random, sizeof random, 0) != sizeof random)
-        return error_system("cannot name a temporary folder");
-    const char *folder = getenv("TMPDIR");
-    folder = disk_resolve(arena, folder && *folder ? folder : "/tmp");
-    *point = path_join(arena, folder, arena_format(arena, "avgfs-%016" PRIx64, random));
-    return NULL;
-}
-
-static void block_signals(Signals *signals) {
-    static const int numbers[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGCHLD};
-    sigemptyset(&signals->awaited);
-    for (size_t i = 0; i < COUNT_OF(numbers); i++)
-        sigaddset(&signals->awaited, numbers[i]);
-    sigprocmask(SIG_BLOCK, &signals->awaited, &signals->inherited_mask);
-}
-
-static char *substitute(Arena *arena, const char *word, const char *load_path) {
-    Text text = {.arena = arena};
-    for (const char *mark; (mark = strstr(word, "{}")); word = mark + strlen("{}"))
-        text_format(&text, "%.*s%s", (int)(mark - word), word, load_path);
-    text_add(&text, word);
-    return arena_string(arena, text_string(&text));
-}
-
-static _Noreturn void become_program(const Invocation *invocation, const Signals *signals, const char *load_path) {
-    char **words = invocation->program;
-    for (char **word = words; *word; word++)
-        *word = substitute(invocation->arena, *word, load_path);
-    setrlimit(RLIMIT_NOFILE, &invocation->descriptor_limit);
-    sigprocmask(SIG_SETMASK, &signals->inherited_mask, NULL);
-    if (*words && !setenv("AVGFS_VIEW", load_path, 1))
-        execvp(*words, words);
-    Error *error = error_system("cannot run %s", *words);
-    fprintf(stderr, "avgfs: %s\n", error_message(error));
-    _exit(error_number(error) == ENOENT ? STATUS_NOT_FOUND : STATUS_CANNOT_RUN);
-}
-
-/* A terminal signals the whole process group by itself, but on hanging up only the leader of its session. */
-static bool reached_program(const siginfo_t *signal) {
-    return signal->si_code == SI_KERNEL && !(signal->si_signo == SIGHUP && getsid(0) == getpid());
-}
-
-static Error *run_program(Invocation *invocation, const Signals *signals, const char *load_path) {
-    sigset_t early;
-    sigpending(&early);
-    pid_t child = fork(), ended = 0;
-    if (child == 0)
-        become_program(invocation, signals, load_path);
-    int status = 0;
-    while (child > 0 && !(ended = waitpid(child, &status, WNOHANG))) {
-        siginfo_t signal;
-        int number = sigwaitinfo(&signals->awaited, &signal);
-        if (number > 0 && number != SIGCHLD && (sigismember(&early, number) || !reached_program(&signal)))
-            kill(child, number);
-    }
-    if (ended <= 0)
-        return error_system("cannot run %s", *invocation->program);
-    invocation->status = WIFSIGNALED(status) ? STATUS_SIGNAL + WTERMSIG(status) : WEXITSTATUS(status);
-    return NULL;
-}
 
 /* Lazily, since a child of the command may live on and hold it. */
 static Error *unmount(Arena *arena, const char *point) {
@@ -91,9 +14,7 @@ static Error *unmount(Arena *arena, const char *point) {
     return mount.is_avgfs ? mount_remove(&mount, true) : NULL;
 }
 
-static Error *mount_temporarily(Invocation *invocation, Session *session, const char *point, Signals *signals,
-                                const char **load_path) {
-    block_signals(signals);
+static Error *mount_temporarily(Invocation *invocation, Session *session, const char *point, const char **load_path) {
     if (mkdir(point, 0700))
         return mount_refusal(error_hint(error_system("cannot create it"), "Set TMPDIR to a writable folder."), point);
     invocation->daemon.temporary = true;
@@ -135,15 +56,9 @@ static Error *refuse_result(const Invocation *invocation, Session *session, cons
                                                     : "could not read the view");
 }
 
-Error *command_exec(Invocation *invocation) {
-    const char *point = NULL, *load_path = "";
-    Signals signals;
-    TRY(choose_mount_point(invocation->arena, &point));
-    cli_offer_retyping(invocation);
-    AUTO(session) Session *session = NULL;
-    TRY(cli_open_for_mount(invocation, point, &session));
-    TRY(mount_temporarily(invocation, session, point, &signals, &load_path));
-    Error *error = run_program(invocation, &signals, load_path);
+static Error *run_on_mount(Invocation *invocation, Session *session, const char *point, const Signals *signals,
+                           const char *load_path) {
+    Error *error = child_run(invocation, signals, load_path);
     Error *refusal = error ? NULL : read_failure(invocation->arena, point, NON_FINITE_FILE, CAUSE_NON_FINITE);
     if (!refusal && died_of_a_read(invocation))
         explain_bus_error(invocation, point);
@@ -152,5 +67,61 @@ Error *command_exec(Invocation *invocation) {
     if (leftover)
         fprintf(stderr, "avgfs: %s\n", error_message(leftover));
     rmdir(point);
-    return refusal ? refuse_result(invocation, session, &signals, refusal) : error;
+    return refusal ? refuse_result(invocation, session, signals, refusal) : error;
+}
+
+static Error *choose_via(const Invocation *invocation, Via *via) {
+    const char *name = invocation->flags[FLAG_VIA];
+    TRY(via_parse(name ? name : "auto", via));
+    if (!invocation->request.options.follow && !invocation->daemon.shared)
+        return NULL;
+    if (*via == VIA_MEMORY || *via == VIA_DISK)
+        return error_usage("%s needs a mount: --via %s is one fixed average, for this user alone",
+                           invocation->daemon.shared ? "sharing with other users" : "follow", name);
+    *via = VIA_FUSE;
+    return NULL;
+}
+
+/* The first line, less the mount point, which the user never named. */
+static const char *reason_of(Arena *arena, const Error *refusal) {
+    const char *message = error_message(refusal), *colon = strstr(message, ": ");
+    message = colon ? colon + strlen(": ") : message;
+    return arena_substring(arena, message, strcspn(message, "\n"));
+}
+
+static Error *open_for_copy(Invocation *invocation, Session **session) {
+    invocation->request.mount_point = NULL;
+    TRY(session_open(&invocation->request, session));
+    AUTO(view) View *view = session_root(*session);
+    cli_describe(invocation, view);
+    return NULL;
+}
+
+Error *command_exec(Invocation *invocation) {
+    Via via;
+    TRY(choose_via(invocation, &via));
+    cli_offer_retyping(invocation);
+    AUTO(session) Session *session = NULL;
+    const char *why_not_mounted = NULL;
+    if (via == VIA_AUTO || via == VIA_FUSE) {
+        const char *point = NULL, *load_path = "";
+        Signals signals = child_signals();
+        /* Only a name, so that nothing is left behind if checking the sources is interrupted. */
+        TRY(temporary_name(invocation->arena, temporary_parent(invocation->arena), &point));
+        invocation->daemon.silent = via == VIA_AUTO;
+        AUTO(error) Error *error = cli_open_for_mount(invocation, point, &session);
+        if (!error) {
+            child_await_signals(&signals);
+            error = mount_temporarily(invocation, session, point, &load_path);
+        }
+        if (!error)
+            return run_on_mount(invocation, session, point, &signals, load_path);
+        if (via == VIA_FUSE || error_cause(error) != CAUSE_CANNOT_MOUNT || (session && session_follows(session)))
+            return STEAL(error);
+        sigprocmask(SIG_SETMASK, &signals.inherited_mask, NULL);
+        why_not_mounted = reason_of(invocation->arena, error);
+    }
+    if (!session)
+        TRY(open_for_copy(invocation, &session));
+    return child_run_on_copy(invocation, &session, via == VIA_DISK ? VIA_DISK : VIA_MEMORY, why_not_mounted);
 }

@@ -19,47 +19,6 @@ static Error *parse_part(Arena *arena, const char *value, Export *export) {
     return NULL;
 }
 
-typedef struct {
-    Progress progress;
-    sigset_t signals; /* blocked, so that the export can clear up before one of them ends the program */
-} Watch;
-
-static void show_progress(void *watch, uint64_t done, uint64_t total) {
-    progress_show(&((Watch *)watch)->progress, done, total);
-}
-
-static bool is_signalled(void *watch) {
-    sigset_t pending;
-    sigpending(&pending);
-    for (int number = 1; number < NSIG; number++)
-        if (sigismember(&pending, number) == 1 && sigismember(&((Watch *)watch)->signals, number) == 1)
-            return true;
-    return false;
-}
-
-static bool would_end_program(int number, const sigset_t *blocked) {
-    static const int harmless[] = {SIGCHLD, SIGCONT, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH};
-    for (size_t i = 0; i < COUNT_OF(harmless); i++)
-        if (number == harmless[i])
-            return false;
-    /* A truncated source raises SIGBUS, which the reader must be able to catch. */
-    struct sigaction action;
-    return number != SIGBUS && !sigismember(blocked, number) && !sigaction(number, NULL, &action) &&
-           action.sa_handler == SIG_DFL;
-}
-
-static void block_stop_signals(sigset_t *signals) {
-    signal(SIGXFSZ, SIG_IGN);
-    signal(SIGPIPE, SIG_IGN);
-    sigset_t blocked;
-    sigprocmask(SIG_BLOCK, NULL, &blocked);
-    sigemptyset(signals);
-    for (int number = 1; number < NSIG; number++)
-        if (would_end_program(number, &blocked))
-            sigaddset(signals, number);
-    sigprocmask(SIG_BLOCK, signals, NULL);
-}
-
 static void report(const Invocation *invocation, const Export *export, const ExportResult *result) {
     FOR_EACH (path, result->foreign_parts) {
         AUTO(error)
@@ -78,11 +37,10 @@ static void report(const Invocation *invocation, const Export *export, const Exp
 }
 
 static Error *run_until_stopped(const Invocation *invocation, Export export) {
-    Watch watch = {.progress = progress_new(invocation, "Writing")};
-    export.show_progress = show_progress;
-    export.is_cancelled = is_signalled;
-    export.context = &watch;
-    block_stop_signals(&watch.signals);
+    signal(SIGXFSZ, SIG_IGN);
+    signal(SIGPIPE, SIG_IGN);
+    StopWatch watch;
+    stop_watch_start(&watch, invocation, &export);
     ExportResult result;
     Error *error = export_run(invocation->arena, &export, &result);
     progress_clear(&watch.progress);

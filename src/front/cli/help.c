@@ -66,7 +66,9 @@ Error *command_help(Invocation *invocation) {
 
 Error *command_version(Invocation *invocation) {
     Text text = {.arena = invocation->arena};
-    text_format(&text, "avgfs " AVGFS_VERSION "\nFUSE library version %s\n", daemon_fuse_version());
+    const char *fuse = daemon_fuse_version();
+    text_format(&text, "avgfs " AVGFS_VERSION "\n%s%s\n", fuse ? "FUSE library version " : "Built without FUSE",
+                fuse ? fuse : "");
     return cli_print(stdout, &text);
 }
 

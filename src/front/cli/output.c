@@ -26,6 +26,8 @@ void cli_offer_retyping(Invocation *invocation) {
                                     invocation->flags[FLAG_FORCE] ? " --force" : "");
     if (invocation->flags[FLAG_PART])
         verb = arena_format(invocation->arena, "%s --part %s", verb, invocation->flags[FLAG_PART]);
+    if (invocation->flags[FLAG_VIA])
+        verb = arena_format(invocation->arena, "%s --via %s", verb, invocation->flags[FLAG_VIA]);
     invocation->request.command_verb = verb;
 }
 

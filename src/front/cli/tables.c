@@ -2,6 +2,7 @@
 
 enum {
     MOUNT = 1 << COMMAND_MOUNT,
+    EXEC = 1 << COMMAND_EXEC,
     EXPORT = 1 << COMMAND_EXPORT,
     PLAN = 1 << COMMAND_PLAN,
     CHECK = 1 << COMMAND_CHECK,
@@ -13,7 +14,7 @@ static const CommandInfo commands[COMMAND_COUNT] = {
     [COMMAND_MOUNT] = {"mount", "SOURCE... MOUNTPOINT", "show the average as files that are computed when read",
                        "MOUNTPOINT", command_mount},
     [COMMAND_EXEC] = {"exec", "SOURCE... -- COMMAND [ARG]...",
-                      "mount while COMMAND runs; {} and $AVGFS_VIEW are the path to load", NULL, command_exec},
+                      "run COMMAND, with or without FUSE; {} and $AVGFS_VIEW are the path to load", NULL, command_exec},
     [COMMAND_EXPORT] = {"export", "SOURCE... DEST",
                         "write the average to a folder, or to a file such as NAME.safetensors", "DEST", command_export},
     [COMMAND_PLAN] = {"plan", "SOURCE...", "print the sources, their weights and each tensor's fate", NULL,
@@ -30,6 +31,8 @@ static const FlagInfo flags[FLAG_COUNT] = {
     [FLAG_FOREGROUND] = {'f', MOUNT, "foreground", NULL, "mount: stay in the foreground"},
     [FLAG_DEBUG] = {'d', MOUNT, "debug", NULL, "mount: print each FUSE request; implies -f"},
     [FLAG_SINGLE_THREAD] = {'s', MOUNT, "single-thread", NULL, "mount: serve one request at a time"},
+    [FLAG_VIA] = {0, EXEC, "via", VIA_NAMES,
+                  "exec: mount, or write a temporary copy; auto uses memory where it cannot mount"},
     [FLAG_FORCE] = {0, EXPORT, "force", NULL, "export: replace an earlier export"},
     [FLAG_PART] = {0, EXPORT, "part", "I/N", "export: write share I of N, from 0; DEST appears when all are done"},
     [FLAG_JSON] = {0, PLAN | CHECK, "json", NULL, "plan: print the recipe; check: print the report as JSON"},

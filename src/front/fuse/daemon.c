@@ -153,10 +153,20 @@ static Error *serve_mounted(Daemon *daemon, void (*on_ready)(void *), void *cont
     return NULL;
 }
 
+static void silence(int first_stream) {
+    int null = open("/dev/null", O_RDWR);
+    for (int stream = first_stream; null >= 0 && stream <= STDERR_FILENO; stream++)
+        dup2(null, stream);
+    if (null > STDERR_FILENO)
+        close(null);
+}
+
 static Error *serve(Daemon *daemon, void (*on_ready)(void *), void *context) {
     AUTO(arena) Arena *arena = arena_new();
     TRY(create_fuse_session(arena, daemon));
     block_signals(daemon);
+    if (daemon->settings->silent)
+        silence(STDERR_FILENO);
     Error *error;
     if (fuse_session_mount(daemon->fuse, daemon->point)) {
         error = explain_mount_failure(daemon);
@@ -173,11 +183,7 @@ static Error *serve(Daemon *daemon, void (*on_ready)(void *), void *context) {
  * the automounter's own process group touch a mount point, and makes any other wait for that very mount. */
 static void report_ready(void *context) {
     setsid();
-    int null = open("/dev/null", O_RDWR);
-    for (int stream = STDIN_FILENO; null >= 0 && stream <= STDERR_FILENO; stream++)
-        dup2(null, stream);
-    if (null > STDERR_FILENO)
-        close(null);
+    silence(STDIN_FILENO);
     int *report = context;
     dprintf(*report, "%c", 0);
     close(*report);
@@ -242,4 +248,8 @@ Error *daemon_run(Session *session, const DaemonSettings *settings, const char *
     TRY(start_in_background(&daemon));
     on_ready(context);
     return NULL;
+}
+
+const char *daemon_fuse_version(void) {
+    return fuse_pkgversion();
 }

@@ -1,4 +1,3 @@
-#include "front/fuse/channel.h"
 #include "front/fuse/daemon.h"
 
 #include <string.h>
@@ -39,8 +38,4 @@ Error *daemon_take_option(Arena *arena, DaemonSettings *settings, const char *op
     settings->foreground |= string_equal(option, "debug");
     VEC_PUSH(arena, &settings->fuse_options, option);
     return NULL;
-}
-
-const char *daemon_fuse_version(void) {
-    return fuse_pkgversion();
 }
