@@ -96,13 +96,19 @@ static void advise_block(const Block *block, Reading *advisor) {
     }
 }
 
+static Error *compute_extent(const CountedTree *files, const Extent *extent, Reading *lane, uint64_t offset,
+                             size_t size, void *out) {
+    Mix mix = reweighting_apply(&files->reweighting, extent->mix);
+    return engine_compute(files->engine, &mix, lane, extent->box, offset, size, out);
+}
+
 static Error *compute_block(const Block *block, Reading *lane, uint8_t *data) {
     const Extent *extent = block->extent;
     for (uint64_t at = block->start, end = at + block->size; at < end; at = extent_end(extent++)) {
         uint64_t inner = at - extent->start, length = min_u64(end, extent_end(extent)) - at;
         uint8_t *out = data + (at - block->start);
         if (extent->mix)
-            TRY(engine_compute(block->files->engine, extent->mix, lane, extent->box, inner, length, out));
+            TRY(compute_extent(block->files, extent, lane, inner, length, out));
         else if (extent->bytes)
             TRY(bytes_read(extent->bytes, lane, extent->offset + inner, length, out));
         else

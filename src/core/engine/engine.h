@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/io/fetch.h"
+#include "core/tensor/reweighting.h"
 #include "core/tree/nodes.h"
 
 #include <stdatomic.h>
@@ -45,8 +46,9 @@ typedef struct {
     Arena *arena;
     Engine *engine;
     Tree *tree;
-    uint64_t cache_owner; /* never reused */
-    bool is_remote;       /* a source lies on network storage. Set before the first read */
+    uint64_t cache_owner;    /* never reused */
+    bool is_remote;          /* a source lies on network storage. Set before the first read */
+    Reweighting reweighting; /* applies to the mix of every extent */
 } CountedTree;
 
 /* With one reference, and no tree yet. */

@@ -13,8 +13,12 @@ void tree_unlist(Tree *tree, const char *path);
 /* The node of an ordinary path that is in the tree. */
 Node tree_node(const Tree *tree, const char *path);
 uint64_t tree_size(const Tree *tree);
+/* Gives an empty tree what another lists, which has no computed folder. The files stay in the other's arena. */
+void tree_copy_listed(Tree *tree, const Tree *from);
 
 bool tree_holds(const Tree *tree, Node node);
+/* Whether it is a computed folder, or lies in one. */
+bool tree_is_computed(const Tree *tree, Node node);
 bool tree_is_folder(const Tree *tree, Node node);
 /* The target of a symbolic link, or NULL. */
 const char *tree_link(const Tree *tree, Node node);

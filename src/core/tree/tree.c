@@ -188,6 +188,25 @@ uint64_t tree_size(const Tree *tree) {
     return size;
 }
 
+static void copy_listed(Tree *tree, Item *folder, const Item *from) {
+    FOR_EACH (each, from->listed) {
+        const Item *original = *each;
+        Item *item = add_item(tree, folder, original->name, strlen(original->name));
+        item->file = original->file;
+        item->deferred = original->deferred;
+        item->link = original->link;
+        copy_listed(tree, item, original);
+    }
+}
+
+void tree_copy_listed(Tree *tree, const Tree *from) {
+    copy_listed(tree, tree->items.items[ROOT_NODE], from->items.items[ROOT_NODE]);
+}
+
+bool tree_is_computed(const Tree *tree, Node node) {
+    return node >= FIRST_COMPUTED || tree->items.items[node]->computed;
+}
+
 bool tree_holds(const Tree *tree, Node node) {
     return node < tree->items.count || (node > FIRST_COMPUTED && node <= tree->last_computed);
 }

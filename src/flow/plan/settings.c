@@ -17,7 +17,7 @@ typedef struct {
 
 Error *digest_file(Planner *planner, size_t index, const SideFile *file, uint64_t *digest) {
     Source *source = planner->recipe->ingredients.items[index].candidate.source;
-    const uint64_t *known = map_get(&source->digests, file->path);
+    const uint64_t *known = source_digest(source, file->path);
     *digest = known ? *known : 1;
     if (known)
         return NULL;
@@ -28,7 +28,7 @@ Error *digest_file(Planner *planner, size_t index, const SideFile *file, uint64_
         *digest = hash_pair(*digest, hash_bytes(block, length));
     }
     TRY(reading_verify(planner->reading));
-    map_put(source->arena, &source->digests, file->path, arena_copy(source->arena, digest, sizeof *digest));
+    source_note_digest(source, file->path, *digest);
     return NULL;
 }
 

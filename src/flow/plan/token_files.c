@@ -126,7 +126,7 @@ static bool are_known_to_agree(const Comparison *comparison, const Tokenizer *to
     for (size_t source = 0; source < comparison->planner->source_count; source++) {
         if (!tokenizer->digests[source])
             continue;
-        const uint64_t *own = map_get(&source_at(comparison->planner, source)->digests, key);
+        const uint64_t *own = source_digest(source_at(comparison->planner, source), key);
         digest = digest ? digest : tokenizer->digests[source];
         meaning = meaning || !own ? meaning : *own;
         same_bytes &= tokenizer->digests[source] == digest;
@@ -151,10 +151,7 @@ static Error *note_source(Comparison *comparison, const Tokenizer *tokenizer, si
     FOR_EACH (token, tokens)
         meaning += hash_pair(token->id, hash_bytes(token->text, strlen(token->text)));
     TRY(reading_verify(comparison->planner->reading));
-    Source *source = source_at(comparison->planner, index);
-    if (!map_get(&source->digests, meaning_key(scratch, tokenizer)))
-        map_put(source->arena, &source->digests, meaning_key(source->arena, tokenizer),
-                arena_copy(source->arena, &meaning, sizeof meaning));
+    source_note_digest(source_at(comparison->planner, index), meaning_key(scratch, tokenizer), meaning);
     return NULL;
 }
 

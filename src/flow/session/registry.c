@@ -23,16 +23,29 @@ static View *use(NamedView *named, double lifetime) {
     return view_retain(named->view);
 }
 
-static View *find_name(Session *session, const char *name, double lifetime, bool *is_full) {
-    View *view = NULL;
-    pthread_mutex_lock(&session->lock);
-    for (size_t i = 0; i < session->view_count && !view; i++) {
+/* Entered with the lock. NULL, with no error, if there is room for a view of that name. */
+static Error *find_name_or_room(Session *session, const char *name, double lifetime, View **view) {
+    *view = NULL;
+    for (size_t i = 0; i < session->view_count && !*view; i++) {
         if (string_equal(session->views[i].name, name))
-            view = use(&session->views[i], lifetime);
+            *view = use(&session->views[i], lifetime);
     }
-    *is_full = session->view_count == MAX_VIEWS;
+    if (*view)
+        return NULL;
+    if (session->view_count == MAX_VIEWS)
+        return error_because(CAUSE_NO_RESOURCES,
+                             "the limit of 1,024 views in use is reached; unused ones go after %g seconds (view-idle)",
+                             idle_seconds(session));
+    if ((session->last_id + 2) >> (64 - NODE_BITS))
+        return error_because(CAUSE_NO_RESOURCES, "this mount has used up its view numbers; mount again");
+    return NULL;
+}
+
+static Error *find_name(Session *session, const char *name, double lifetime, View **view) {
+    pthread_mutex_lock(&session->lock);
+    Error *error = find_name_or_room(session, name, lifetime, view);
     pthread_mutex_unlock(&session->lock);
-    return view;
+    return error;
 }
 
 static View *find_id(Session *session, uint64_t id, double lifetime) {
@@ -68,50 +81,61 @@ Error *session_select(Session *session, Arena *arena, const SourceSet *set, cons
     return selection_make(arena, set, options, NULL, selection);
 }
 
+/* The newest view that probably differs from this one only in its weights, retained; or NULL. */
+static View *find_sibling(Session *session, const View *view) {
+    View *sibling = NULL;
+    pthread_mutex_lock(&session->lock);
+    for (size_t i = session->view_count; !sibling && i-- > 0;) {
+        if (view_may_share(view, session->views[i].view))
+            sibling = view_retain(session->views[i].view);
+    }
+    pthread_mutex_unlock(&session->lock);
+    return !sibling && view_may_share(view, session->root) ? session_root(session) : sibling;
+}
+
 typedef struct {
     Session *session;
-    const char *name;
     const Selection *selection;
     const Options *options;
-    View *view;
+    View *view, *sibling;
 } Making;
 
 static Error *make(void *context) {
     Making *making = context;
     Session *session = making->session;
-    return view_make(&session->setting, session->last_id + 1, making->selection, making->options, NULL, &making->view);
+    TRY(view_make(&session->setting, false, making->selection, making->options, NULL, &making->view));
+    /* Only a mount piles views up, and only its readers are known to mind a borrowed plan. */
+    making->sibling = session->request->mount_point ? find_sibling(session, making->view) : NULL;
+    return making->sibling ? view_share(making->sibling, making->selection, making->options, &making->view) : NULL;
 }
 
-/* Entered with the making lock, so no other thread adds a view meanwhile. */
-static Error *make_and_add(Making making, double lifetime, View **view) {
-    Session *session = making.session;
-    const char *name = making.name;
-    bool is_full;
-    *view = find_name(session, name, lifetime, &is_full);
-    if (*view)
-        return NULL;
-    if (is_full)
-        return error_because(CAUSE_NO_RESOURCES,
-                             "the limit of 1,024 views in use is reached; unused ones go after %g seconds (view-idle)",
-                             idle_seconds(session));
-    if ((session->last_id + 2) >> (64 - NODE_BITS))
-        return error_because(CAUSE_NO_RESOURCES, "this mount has used up its view numbers; mount again");
-    TRY(arena_guard(make, &making));
-    session->last_id++;
+/* Another thread may have added a view of that name meanwhile, and then that one stands. */
+static Error *add(Session *session, const char *name, uint64_t identity, View *made, double lifetime, View **view) {
     pthread_mutex_lock(&session->lock);
-    NamedView *named = &session->views[session->view_count++];
-    *named = (NamedView){.view = making.view, .identity = selection_identity(making.selection)};
-    snprintf(named->name, sizeof named->name, "%s", name);
-    *view = use(named, lifetime);
+    Error *error = find_name_or_room(session, name, lifetime, view);
+    if (!error && !*view) {
+        view_set_id(made, ++session->last_id);
+        NamedView *named = &session->views[session->view_count++];
+        *named = (NamedView){.view = view_retain(made), .identity = identity};
+        snprintf(named->name, sizeof named->name, "%s", name);
+        *view = use(named, lifetime);
+    }
     pthread_mutex_unlock(&session->lock);
-    return NULL;
+    return error;
 }
 
+/* No lock is held while it is made, so a source that hangs holds up only the views that use it. */
 Error *session_add_view(Session *session, const char *name, const Selection *selection, const Options *options,
                         double lifetime, View **view) {
-    pthread_mutex_lock(&session->making);
-    Error *error = make_and_add((Making){session, name, selection, options, NULL}, lifetime, view);
-    pthread_mutex_unlock(&session->making);
+    TRY(find_name(session, name, lifetime, view));
+    if (*view)
+        return NULL;
+    Making making = {session, selection, options, NULL, NULL};
+    Error *error = arena_guard(make, &making);
+    view_release(making.sibling);
+    if (!error)
+        error = add(session, name, selection_identity(selection), making.view, lifetime, view);
+    view_release(making.view);
     return error;
 }
 
@@ -123,7 +147,6 @@ typedef struct {
     View **view;
 } Lookup;
 
-/* Sources are opened before the making lock is taken, so that one that hangs holds up only the views that use it. */
 static Error *select_and_add(void *context) {
     Lookup *lookup = context;
     Session *session = lookup->session;
@@ -137,8 +160,7 @@ static Error *select_and_add(void *context) {
 Error *session_view_named(Session *session, const char *name, View **view) {
     if (strlen(name) > NAME_MAX)
         return error_new("a view's name is over the limit of %d bytes", NAME_MAX);
-    bool is_full;
-    *view = find_name(session, name, idle_seconds(session), &is_full);
+    TRY_IN(find_name(session, name, idle_seconds(session), view), "%s", name);
     if (*view)
         return NULL;
     pthread_mutex_lock(&session->lock);

@@ -44,7 +44,7 @@ static Error *open_root(Session *session) {
         AUTO(arena) Arena *scratch = arena_new();
         Selection selection;
         TRY(selection_make(scratch, session->set, &session->options, &session->command, &selection));
-        TRY(view_make(&session->setting, 0, &selection, &session->options, &session->command, &session->root));
+        TRY(view_make(&session->setting, true, &selection, &session->options, &session->command, &session->root));
     }
     source_set_let_go(session->set);
     return NULL;
@@ -57,7 +57,6 @@ Error *session_open(const SessionRequest *request, Session **opened) {
         .arena = arena,
         .request = request,
         .setting = {.shared = request->shared, .single_file = request->single_file, .plan_only = request->plan_only}};
-    pthread_mutex_init(&session->making, NULL);
     pthread_mutex_init(&session->lock, NULL);
     pthread_condattr_t monotonic;
     pthread_condattr_init(&monotonic);
@@ -135,7 +134,6 @@ void session_close(Session *session) {
     engine_free(session->setting.engine);
     pthread_cond_destroy(&session->stop);
     pthread_mutex_destroy(&session->lock);
-    pthread_mutex_destroy(&session->making);
     arena_free(session->arena);
 }
 

@@ -29,11 +29,8 @@ struct Session {
     ViewSetting setting;
     View *root;
 
-    /* Held while a view is made from sources that are open already; taken before lock. */
-    pthread_mutex_t making;
+    pthread_mutex_t lock; /* never held while a source is waited for */
     uint64_t last_id;
-
-    pthread_mutex_t lock;
     SourceSet *set;   /* only the keeper replaces it */
     NamedView *views; /* in order of id */
     size_t view_count;

@@ -1,7 +1,14 @@
 #include "flow/source/source.h"
 #include "checkpoint/format/format.h"
 
-#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct Digest {
+    struct Digest *earlier;
+    uint64_t value;
+    char key[];
+} Digest;
 
 typedef struct {
     Source *source;
@@ -32,8 +39,13 @@ Error *source_open(const char *path, StoreRules rules, Cache *cache, Source **so
 
 static void release(void *object) {
     Source *source = object;
-    if (source && atomic_fetch_sub(&source->references, 1) == 1)
-        arena_free(source->arena);
+    if (!source || atomic_fetch_sub(&source->references, 1) != 1)
+        return;
+    for (Digest *digest = source->digests, *earlier; digest; digest = earlier) {
+        earlier = digest->earlier;
+        free(digest);
+    }
+    arena_free(source->arena);
 }
 
 void source_hold(Arena *arena, Source *source) {
@@ -43,4 +55,23 @@ void source_hold(Arena *arena, Source *source) {
 
 void source_cleanup(Source **source) {
     release(*source);
+}
+
+const uint64_t *source_digest(const Source *source, const char *key) {
+    const Digest *digest = source->digests;
+    while (digest && !string_equal(digest->key, key))
+        digest = digest->earlier;
+    return digest ? &digest->value : NULL;
+}
+
+void source_note_digest(Source *source, const char *key, uint64_t value) {
+    size_t size = strlen(key) + 1;
+    Digest *digest = source_digest(source, key) ? NULL : malloc(sizeof *digest + size);
+    if (!digest)
+        return;
+    digest->earlier = source->digests;
+    digest->value = value;
+    memcpy(digest->key, key, size);
+    while (!atomic_compare_exchange_weak(&source->digests, &digest->earlier, digest))
+        continue;
 }

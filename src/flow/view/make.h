@@ -12,9 +12,15 @@ typedef struct {
     bool plan_only; /* the tree holds no checkpoint */
 } ViewSetting;
 
-/* options are copied. One view is made at a time. */
-MUST_USE Error *view_make(const ViewSetting *setting, uint64_t id, const Selection *selection, const Options *options,
+/* options are copied. Thread-safe. Any view but the session's own is given its id afterwards. */
+MUST_USE Error *view_make(const ViewSetting *setting, bool is_root, const Selection *selection, const Options *options,
                           const Command *command, View **view);
+void view_set_id(View *view, uint64_t id);
+/* Quick, and false only if view_share would not succeed. */
+bool view_may_share(const View *view, const View *other);
+/* If a view that was just made differs from the other only in its weights, replaces it with one that keeps little else.
+ */
+MUST_USE Error *view_share(View *other, const Selection *selection, const Options *options, View **view);
 /* The top of a mount that follows a run: no checkpoint, only the file "latest". */
 MUST_USE Error *view_make_watch(const ViewSetting *setting, const SourceSet *set, View **view);
 void view_set_latest(View *view, const char *text);

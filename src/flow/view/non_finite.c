@@ -96,14 +96,19 @@ static void free_first_refusal(void *view) {
     error_free(((View *)view)->non_finite);
 }
 
-void view_watch_mixes(View *view) {
+const MixWitness *view_witness(View *view) {
     Witness *witness = NEW(view->arena, Witness);
     *witness = (Witness){{explain}, view};
     arena_defer(view->arena, free_first_refusal, view);
+    return &witness->witness;
+}
+
+void view_watch_mixes(View *view) {
+    const MixWitness *witness = view_witness(view);
     FOR_EACH (output, view->plan.outputs) {
         /* The plan made them in this view's arena, and no other thread has seen them yet. */
         for (Mix *mix = (Mix *)(*output)->mix; mix; mix = (Mix *)mix->first_rows) {
-            mix->witness = &witness->witness;
+            mix->witness = witness;
             if (view->recipe.options.allow_non_finite)
                 mix->non_finite = NON_FINITE_ALLOW;
         }

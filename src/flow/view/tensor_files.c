@@ -95,7 +95,8 @@ static bool lookup(const Computed *self, uint64_t folder, const char *name, uint
 typedef struct {
     Bytes bytes;
     const View *view;
-    const Output *output;
+    Output output;
+    Mix mix; /* the output's, with the view's own weights */
 } Inspected;
 
 /* NumPy has no bfloat16. Its bits are the upper half of a float32's. */
@@ -106,7 +107,7 @@ static Error *read_widened(const Bytes *bytes, Reading *reading, uint64_t offset
     for (size_t done = 0, step; done < length; done += step) {
         uint64_t first = (offset + done) / 4, skipped = (offset + done) % 4;
         size_t count = min_u64(divide_up(skipped + length - done, 4), COUNT_OF(narrow));
-        TRY(engine_compute(inspected->view->setting.engine, inspected->output->mix, reading, NULL, first * 2, count * 2,
+        TRY(engine_compute(inspected->view->setting.engine, &inspected->mix, reading, NULL, first * 2, count * 2,
                            narrow));
         for (size_t i = 0; i < count; i++)
             wide[i] = (uint32_t)narrow[i] << 16;
@@ -119,7 +120,7 @@ static Error *read_widened(const Bytes *bytes, Reading *reading, uint64_t offset
 /*  | \x93NUMPY | 1 0 | u16 N | N bytes: a Python dict, padded to a multiple of 64 | data | */
 static void build_npy(Inspected *inspected, VFile *file) {
     static const BytesOps widening = {.read = read_widened};
-    const Mix *mix = inspected->output->mix;
+    const Mix *mix = &inspected->mix;
     const char *type = mix->dtype == DTYPE_BF16 ? "<f4" : dtype_info(mix->dtype)->numpy;
     Text header = {.arena = file->arena};
     text_append(&header, "\x93NUMPY\x01\x00\x00\x00", 10);
@@ -134,7 +135,7 @@ static void build_npy(Inspected *inspected, VFile *file) {
     header.data[8] = (char)((header.length - 10) & 0xff);
     header.data[9] = (char)((header.length - 10) >> 8);
     vfile_add_literal(file, header.data, header.length);
-    inspected->bytes = (Bytes){&widening, 2 * mix_size(mix, NULL), inspected->output->id};
+    inspected->bytes = (Bytes){&widening, 2 * mix_size(mix, NULL), inspected->output.id};
     if (mix->dtype == DTYPE_BF16)
         vfile_add_copy(file, &inspected->bytes, 0, inspected->bytes.size);
     else
@@ -143,20 +144,24 @@ static void build_npy(Inspected *inspected, VFile *file) {
 
 static Error *decode_summary(void *context, Reading *reading, uint8_t *out, size_t size) {
     const Inspected *inspected = context;
-    return summary_compute(inspected->view, inspected->output, reading, (char *)out, size);
+    return summary_compute(inspected->view, &inspected->output, reading, (char *)out, size);
 }
 
 static void build_file(const Computed *self, uint64_t node, VFile *file) {
     const TensorFiles *files = (const TensorFiles *)self;
     Inspected *inspected = NEW(file->arena, Inspected);
-    *inspected = (Inspected){.view = files->view, .output = files->shown[(node - 1) / 2]};
+    const Output *planned = files->shown[(node - 1) / 2];
+    *inspected = (Inspected){.view = files->view,
+                             .output = *planned,
+                             .mix = reweighting_apply(&files->view->files.reweighting, planned->mix)};
+    inspected->output.mix = &inspected->mix;
     if (node % 2) {
         build_npy(inspected, file);
         return;
     }
     DecodedBytes *summary = NEW(file->arena, DecodedBytes);
     CacheKey key = {files->view->files.cache_owner, UINT64_MAX, node};
-    *summary = bytes_decoded(inspected->output->id, summary_size(files->view, inspected->output), key, decode_summary,
+    *summary = bytes_decoded(inspected->output.id, summary_size(files->view, &inspected->output), key, decode_summary,
                              inspected);
     vfile_add_copy(file, &summary->bytes, 0, summary->bytes.size);
 }

@@ -40,7 +40,21 @@ typedef struct {
     const Selection *selection; /* NULL for a watch, as is the next */
     const Options *options;
     const Command *command;
+    bool is_root;
+    const Loan *loan; /* or NULL */
 } Making;
+
+static Error *add_plan(const Making *making) {
+    View *view = making->view;
+    if (making->loan) {
+        view_borrow(view, making->loan);
+        return NULL;
+    }
+    TRY(plan_make(view->arena, making->reading, &view->recipe, view->setting.assets, view->setting.single_file,
+                  &view->plan));
+    view_watch_mixes(view);
+    return NULL;
+}
 
 static Error *add_checkpoint(const Making *making) {
     View *view = making->view;
@@ -51,9 +65,7 @@ static Error *add_checkpoint(const Making *making) {
     TRY(recipe_make(view->arena, making->selection, &options, making->command, &view->recipe));
     view->given_assets = view->setting.assets;
     TRY(assets_for_view(view->arena, making->reading, &options, &view->setting.assets));
-    TRY(plan_make(view->arena, making->reading, &view->recipe, view->setting.assets, view->setting.single_file,
-                  &view->plan));
-    view_watch_mixes(view);
+    TRY(add_plan(making));
     copy_lines(view->arena, &view->warnings, &view->recipe.warnings);
     copy_lines(view->arena, &view->warnings, &view->plan.warnings);
     bool is_public = view->setting.assets->facts.is_public;
@@ -70,7 +82,7 @@ static Error *add_checkpoint(const Making *making) {
     if (view->is_private)
         VEC_PUSH(view->arena, &view->warnings,
                  "not everyone may reach and read every source, so other users cannot read this view");
-    return view->setting.plan_only ? NULL : view_write_checkpoint(view, making->reading);
+    return view->setting.plan_only || making->loan ? NULL : view_write_checkpoint(view, making->reading);
 }
 
 static Error *fill_view(void *context) {
@@ -78,7 +90,7 @@ static Error *fill_view(void *context) {
     View *view = making->view;
     view->files.tree = tree_new(view->arena);
     /* Only the session's own view is ever described. */
-    if (view->id == 0) {
+    if (making->is_root) {
         if (making->selection)
             copy_lines(view->arena, &view->notes, &making->selection->notes);
         copy_lines(view->arena, &view->notes, &making->set->notes);
@@ -91,18 +103,31 @@ static Error *fill_view(void *context) {
         view->modified_ns = time(NULL) * 1000000000LL;
         TRY(add_live(view, LIVE_LATEST, "latest"));
     }
-    return add_inspection(view);
+    TRY(add_inspection(view));
+    view->layout_hash = view_hash_layout(view);
+    return NULL;
 }
 
-static Error *make(const ViewSetting *setting, uint64_t id, Making making, View **made) {
-    Arena *arena = arena_new();
+static void release_memory(void *object) {
+    View *view = object;
+    if (atomic_fetch_sub(&view->keepers, 1) == 1)
+        arena_free(view->arena);
+}
+
+void view_keep_memory(Arena *holder, View *view) {
+    atomic_fetch_add(&view->keepers, 1);
+    arena_defer(holder, release_memory, view);
+}
+
+static Error *make(const ViewSetting *setting, Making making, View **made) {
+    Arena *arena = arena_new(), *lease = arena_new();
     AUTO(view) View *view = making.view = NEW(arena, View);
-    *view = (View){.files = counted_tree(setting->engine, arena),
-                   .id = id,
+    *view = (View){.files = counted_tree(setting->engine, lease),
                    .arena = arena,
                    .setting = *setting,
                    .load_path = "",
                    .lock = PTHREAD_MUTEX_INITIALIZER};
+    view_keep_memory(lease, view);
     AUTO(reading) Reading *reading = making.reading = reading_new(engine_cache(setting->engine));
     if (!reading)
         return error_no_memory();
@@ -113,14 +138,36 @@ static Error *make(const ViewSetting *setting, uint64_t id, Making making, View 
     return NULL;
 }
 
-Error *view_make(const ViewSetting *setting, uint64_t id, const Selection *selection, const Options *options,
+Error *view_make(const ViewSetting *setting, bool is_root, const Selection *selection, const Options *options,
                  const Command *command, View **view) {
-    return make(setting, id,
-                (Making){.set = selection->set, .selection = selection, .options = options, .command = command}, view);
+    return make(
+        setting,
+        (Making){
+            .set = selection->set, .selection = selection, .options = options, .command = command, .is_root = is_root},
+        view);
+}
+
+void view_set_id(View *view, uint64_t id) {
+    view->id = id;
+}
+
+Error *view_share(View *other, const Selection *selection, const Options *options, View **view) {
+    AUTO(arena) Arena *scratch = arena_new();
+    const Loan *loan = view_find_loan(scratch, *view, other);
+    if (!loan)
+        return NULL;
+    ViewSetting setting = (*view)->setting;
+    setting.assets = (*view)->given_assets;
+    View *borrower;
+    TRY(make(&setting, (Making){.set = selection->set, .selection = selection, .options = options, .loan = loan},
+             &borrower));
+    view_release(*view);
+    *view = borrower;
+    return NULL;
 }
 
 Error *view_make_watch(const ViewSetting *setting, const SourceSet *set, View **view) {
-    return make(setting, 0, (Making){.set = set}, view);
+    return make(setting, (Making){.set = set, .is_root = true}, view);
 }
 
 void view_set_latest(View *view, const char *text) {

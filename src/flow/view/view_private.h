@@ -12,6 +12,11 @@ struct View {
     CountedTree files; /* its references are the view's */
     uint64_t id;
     Arena *arena;
+    atomic_uint keepers; /* of the arena: the view itself, and those that borrow from it */
+    /* The view whose plan and files it uses, or NULL. The plan's mixes then have the lender's weights: pass them
+     * through files.reweighting. */
+    View *lender;
+    uint64_t layout_hash; /* equal for views that differ only in their weights */
     ViewSetting setting;
     Recipe recipe; /* with no ingredients in a watch */
     Plan plan;
@@ -29,11 +34,21 @@ struct View {
     Error *_Atomic non_finite; /* the first read's that failed for this cause */
 };
 
+/* Keeps the view's arena, though not its place in a session, for as long as the holder lives. */
+void view_keep_memory(Arena *holder, View *view);
+uint64_t view_hash_layout(const View *view);
+typedef struct Loan Loan;
+/* NULL unless the two differ only in their weights. */
+const Loan *view_find_loan(Arena *scratch, const View *draft, View *other);
+/* In place of planning and writing. */
+void view_borrow(View *view, const Loan *loan);
+
 /* The checkpoint's own files. */
 MUST_USE Error *view_write_checkpoint(View *view, Reading *reading);
 MUST_USE Error *view_add_side_files(View *view, Reading *reading, Tree *tree, bool with_template_files);
 /* Applies the option non-finite to the plan's mixes, and lets their errors name the tensor and the source. */
 void view_watch_mixes(View *view);
+const MixWitness *view_witness(View *view);
 /* Returns the error, having kept a copy for NON_FINITE_FILE if it belongs there. */
 MUST_USE Error *view_note_failure(View *view, Error *error);
 /* These end a refusal with the view's command: with further options, or without each source whose entry in left_out is
