@@ -10,6 +10,7 @@ pytest.register_assert_rewrite("compare", "driver")
 import driver  # noqa: E402
 from slow_storage import SlowStorage  # noqa: E402
 
+os.environ.setdefault("AVGFS_LIBRARY", str(driver.AVGFS.with_name("libavgfs.so.0")))
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")

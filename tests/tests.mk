@@ -34,7 +34,7 @@ unit: $(UNIT_PROGRAMS)
 
 # For example: make loaders PYTEST_ARGS='-k recipe', or PYTEST_ARGS='-m opt_in'.
 # A file stays on one worker, so that its fixtures are made once. PYTEST_ARGS=-n0 runs in one process.
-loaders: $(BUILD)/avgfs test-env
+loaders: all test-env
 	$(PYTEST) tests --numprocesses=auto --maxprocesses=8 --dist=loadfile $(PYTEST_ARGS)
 
 test: unit loaders
@@ -48,6 +48,7 @@ lint: layers test-env
 # With clang both sanitizers write to the log that the tests watch; gcc's UBSan writes to the daemon's closed stderr.
 SANITIZE_CFLAGS := -O1 -g -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all
 
-sanitize: test-env
-	AVGFS_SANITIZED=1 CK_TIMEOUT_MULTIPLIER=5 $(MAKE) BUILD=$(BUILD)/sanitize TEST_ENV=$(TEST_ENV) CC=clang \
+# Python cannot load a sanitized library, so it gets the plain one; the unit tests link the sanitized one.
+sanitize: $(BUILD)/$(SONAME) test-env
+	AVGFS_LIBRARY=$(abspath $<) AVGFS_SANITIZED=1 CK_TIMEOUT_MULTIPLIER=5 $(MAKE) BUILD=$(BUILD)/sanitize TEST_ENV=$(TEST_ENV) CC=clang \
 		CFLAGS='$(SANITIZE_CFLAGS)' unit loaders

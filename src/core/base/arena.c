@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unwind.h>
 
 #if defined(__has_feature)
 #if __has_feature(address_sanitizer)
@@ -40,23 +41,52 @@ struct Arena {
     bool is_on_heap;
 };
 
-static _Thread_local jmp_buf *innermost_guard;
+typedef struct {
+    jmp_buf landing;
+    uintptr_t frame; /* in the stack, between the guard's caller and its work */
+    struct _Unwind_Exception exception;
+} Guard;
 
-static _Noreturn void out_of_memory(void) {
-    assert(innermost_guard && "every entry and thread that uses an arena runs under arena_guard");
-    longjmp(*innermost_guard, 1);
+static _Thread_local Guard *innermost_guard;
+
+/* Asked about each frame before its cleanups run. The stack grows downwards. */
+static _Unwind_Reason_Code land_at_guard(int version, _Unwind_Action actions, _Unwind_Exception_Class kind,
+                                         struct _Unwind_Exception *exception, struct _Unwind_Context *frame,
+                                         void *context) {
+    (void)version, (void)kind, (void)exception;
+    Guard *guard = context;
+    if (actions & _UA_END_OF_STACK || _Unwind_GetCFA(frame) > guard->frame)
+        longjmp(guard->landing, 1);
+    return _URC_NO_REASON;
 }
 
-Error *arena_guard(Error *(*work)(void *), void *context) {
-    jmp_buf here, *outer = innermost_guard;
-    if (setjmp(here)) {
-        innermost_guard = outer;
-        return error_no_memory();
-    }
-    innermost_guard = &here;
+/* A bare longjmp would skip the AUTO cleanups on its way, and so leak in a library's host. This unwinds as a thread's
+ * cancellation does. */
+static _Noreturn void out_of_memory(void) {
+    Guard *guard = innermost_guard;
+    assert(guard && "every entry and thread that uses an arena runs under arena_guard");
+    guard->exception = (struct _Unwind_Exception){0};
+    _Unwind_ForcedUnwind(&guard->exception, land_at_guard, guard);
+    longjmp(guard->landing, 1);
+}
+
+/* A frame of its own, so that no work is inlined beyond the mark. */
+__attribute__((noinline)) static Error *mark_and_work(Guard *guard, Error *(*volatile work)(void *), void *context) {
+    Guard *outer = innermost_guard;
+    guard->frame = (uintptr_t)__builtin_frame_address(0);
+    innermost_guard = guard;
     Error *error = work(context);
     innermost_guard = outer;
     return error;
+}
+
+Error *arena_guard(Error *(*work)(void *), void *context) {
+    Guard guard, *outer = innermost_guard;
+    if (setjmp(guard.landing)) {
+        innermost_guard = outer;
+        return error_no_memory();
+    }
+    return mark_and_work(&guard, work, context);
 }
 
 Arena *arena_in(void *buffer, size_t size) {

@@ -1,7 +1,7 @@
 /* Metadata lives in arenas, which are freed whole. An arena is for one thread at a time.
  *
- * Arena allocation never returns NULL: it jumps to the innermost arena_guard, or without one ends the program with a
- * message. So code that serves a read uses malloc, and returns error_no_memory(). */
+ * Arena allocation never returns NULL: it unwinds to the innermost arena_guard, and there must be one.
+ * So code that serves a read uses malloc, and returns error_no_memory(). */
 #pragma once
 
 #include "core/base/error.h"
@@ -26,8 +26,8 @@ char *arena_string(Arena *arena, const char *string);
 char *arena_substring(Arena *arena, const char *start, size_t length);
 PRINTF(2) char *arena_format(Arena *arena, const char *format, ...);
 
-/* Runs work, and turns exhausted memory into an error. Cleanups inside work are then skipped, so it must take no lock
- * around an arena allocation. */
+/* Runs work, and turns exhausted memory into an error. Only its AUTO cleanups then run, so whatever else it holds
+ * around an arena allocation, such as a lock, stays held. */
 MUST_USE Error *arena_guard(Error *(*work)(void *), void *context);
 
 /* A growing array in an arena; {0} is empty. Pushing moves the items. */

@@ -1,3 +1,4 @@
+#include "core/io/faults.h"
 #include "core/io/file_private.h"
 
 #include <errno.h>
@@ -82,7 +83,7 @@ static uint8_t *map_once(File *file) {
     if (mapping)
         return mapping;
     uint8_t *fresh = MAP_FAILED;
-    if (has_address_space() && reading_catch_faults())
+    if (has_address_space() && faults_catch())
         fresh = mmap(NULL, mapping_length(file), PROT_READ, MAP_SHARED, file->pooled.held, 0);
     if (atomic_compare_exchange_strong(&file->mapping, &mapping, fresh))
         return fresh;

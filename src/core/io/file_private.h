@@ -38,8 +38,8 @@ bool file_absorb_fault(File *file, const void *address);
 MUST_USE Error *reading_touch(Reading *reading, File *file, size_t length, bool is_mapped);
 /* Verifies a file that is about to be closed. */
 MUST_USE Error *reading_forget(Reading *reading, File *file);
-/* Whether a fault in a mapping, such as truncation causes, can be survived. */
-bool reading_catch_faults(void);
+/* file_absorb_fault, for the files that this thread is reading. */
+bool reading_absorb_fault(const void *address);
 /* The fetch that it advises or reads from, or NULL. */
 Fetch *reading_fetch(const Reading *reading);
 

@@ -1,7 +1,6 @@
 #include "core/base/parallel.h"
 #include "core/io/file_private.h"
 
-#include <errno.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -41,22 +40,11 @@ struct Reading {
 /* A signal handler has no argument to tell it whose mappings this thread is reading. */
 static _Thread_local Reading *borrower;
 
-static void on_bus_error(int number, siginfo_t *info, void *context) {
-    (void)context;
-    int saved_errno = errno;
-    for (size_t i = 0; borrower && i < borrower->touch_count; i++) {
-        if (file_absorb_fault(borrower->touches[i].file, info->si_addr)) {
-            errno = saved_errno;
-            return;
-        }
-    }
-    signal(number, SIG_DFL);
-    raise(number);
-}
-
-bool reading_catch_faults(void) {
-    struct sigaction action = {.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO};
-    return sigaction(SIGBUS, &action, NULL) == 0;
+bool reading_absorb_fault(const void *address) {
+    for (size_t i = 0; borrower && i < borrower->touch_count; i++)
+        if (file_absorb_fault(borrower->touches[i].file, address))
+            return true;
+    return false;
 }
 
 /* A blocked SIGBUS kills the process whatever its handler, and threads are often started with all signals blocked. */

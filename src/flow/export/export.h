@@ -35,6 +35,9 @@ typedef struct {
  * releases export->view and closes the session, after a failure too. */
 MUST_USE Error *export_open(Arena *arena, const char *destination, SessionRequest *request, Session **session,
                             Export *export);
+/* The same for sources that are chosen already, and a whole export. It leaves typed_sources to the caller. */
+MUST_USE Error *export_open_choice(Arena *arena, const char *destination, Session *session, const Choice *choice,
+                                   Export *export);
 MUST_USE Error *export_run(Arena *arena, const Export *export, ExportResult *result);
 
 MUST_USE Error *export_check_cancelled(const Export *export);

@@ -3,6 +3,7 @@
 #include "checkpoint/naming/files.h"
 #include "core/base/disk.h"
 #include "flow/export/export.h"
+#include "flow/session/choice.h"
 
 #include <ctype.h>
 #include <string.h>
@@ -55,12 +56,10 @@ static char *lower_case(Arena *arena, const char *string) {
     return copy;
 }
 
-Error *export_open(Arena *arena, const char *destination, SessionRequest *request, Session **session, Export *export) {
-    Options *options = &request->options;
-    if (options->follow)
-        return error_usage("follow needs a mount: an export is one fixed average");
+/* *folder is the extension of a destination that is a folder of one format, or NULL. */
+static Error *fit_destination(Arena *arena, const char *destination, Options *options, Export *export,
+                              const Extension **folder) {
     export->destination = path_absolute(arena, destination);
-    export->repeats_own_recipe = repeats_own_recipe(arena, request, export->destination);
     const char *name = lower_case(arena, path_base(export->destination));
     const Extension *extension = name_extension(name);
     /* A slash at the end asks for a folder, whatever its name. */
@@ -70,23 +69,60 @@ Error *export_open(Arena *arena, const char *destination, SessionRequest *reques
         return refuse_kind(destination, path_extension(name));
     if (extension)
         TRY(check_format(destination, extension, options));
-    export->is_file = request->single_file = extension && !extension->is_folder;
+    export->is_file = extension && !extension->is_folder;
     if (extension && export->is_file)
         TRY(imply_file_format(arena, destination, extension, options));
+    *folder = export->is_file ? NULL : extension;
+    return NULL;
+}
+
+/* A zarr source keeps its version, which only opening it tells. Anything else gets the latest. NULL if the view fits.
+ */
+static const char *format_to_convert_to(const Extension *folder, const View *view) {
+    if (!folder || string_matches(view_format(view), folder->formats))
+        return NULL;
+    const char *space = strrchr(folder->formats, ' ');
+    return space ? space + 1 : folder->formats;
+}
+
+Error *export_open(Arena *arena, const char *destination, SessionRequest *request, Session **session, Export *export) {
+    Options *options = &request->options;
+    if (options->follow)
+        return error_usage("follow needs a mount: an export is one fixed average");
+    export->repeats_own_recipe = repeats_own_recipe(arena, request, path_absolute(arena, destination));
+    const Extension *folder = NULL;
+    TRY(fit_destination(arena, destination, options, export, &folder));
+    request->single_file = export->is_file;
 
     VisitTimes *times = NEW(arena, VisitTimes);
     *times = visit_times_start();
     export->visit_times = request->visit_times = times;
     TRY(open_view(request, session, export));
-    /* A zarr source keeps its version, which only opening it tells. Anything else gets the latest. */
-    if (extension && extension->is_folder && !string_matches(view_format(export->view), extension->formats)) {
-        const char *space = strrchr(extension->formats, ' ');
-        TRY(options_set(arena, options, OPTION_FORMAT, space ? space + 1 : extension->formats));
+    const char *format = format_to_convert_to(folder, export->view);
+    if (format) {
+        TRY(options_set(arena, options, OPTION_FORMAT, format));
         TRY(open_view(request, session, export));
     }
     export->threads = view_readers(export->view);
     export->sources = session_source_paths(*session, arena);
     export->typed_sources = request->sources;
+    return NULL;
+}
+
+Error *export_open_choice(Arena *arena, const char *destination, Session *session, const Choice *choice,
+                          Export *export) {
+    Choice fitted = *choice;
+    const Extension *folder = NULL;
+    TRY(fit_destination(arena, destination, &fitted.options, export, &folder));
+    TRY(choice_make_view(session, &fitted, export->is_file ? SHAPE_SINGLE_FILE : SHAPE_FILES, &export->view));
+    const char *format = format_to_convert_to(folder, export->view);
+    if (format) {
+        TRY(options_set(arena, &fitted.options, OPTION_FORMAT, format));
+        view_release(STEAL(export->view));
+        TRY(choice_make_view(session, &fitted, SHAPE_FILES, &export->view));
+    }
+    export->threads = view_readers(export->view);
+    export->sources = session_source_paths(session, arena);
     return NULL;
 }
 

@@ -37,6 +37,8 @@ static Error *make_engine(Session *session) {
 
 static Error *open_root(Session *session) {
     TRY(sources_find(&session->search, NULL, &session->set));
+    if (session->request->without_root)
+        return NULL;
     if (session->search.follow) {
         TRY(view_make_watch(&session->setting, session->set, &session->root));
         session_update_latest(session);

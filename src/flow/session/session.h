@@ -6,6 +6,7 @@
 #include "flow/view/view.h"
 
 typedef struct Session Session;
+typedef struct Choice Choice; /* see choice.h */
 
 /* All of it must outlive the session. */
 typedef struct {
@@ -16,6 +17,7 @@ typedef struct {
     bool shared;             /* other users can read the mount */
     bool single_file;        /* for export: show a folder's model as one file, without its side files */
     bool plan_only;          /* for a check: the view shows no files */
+    bool without_root;       /* the front makes its own views, through choice.h */
     VisitTimes *visit_times; /* for export; or NULL */
     /* The command's text before and after its sources, quoted for a shell, to print it again in recipe order. */
     const char *command_head, *command_tail;

@@ -1,0 +1,12 @@
+"""The weighted average of ML checkpoints, computed as it is read.
+
+with avgfs.open("run", last=5, weights="ema:0.9") as view:
+    view.load_into(model)
+"""
+
+from ._errors import Error, Refused, UsageError
+from ._loading import Unmatched
+from ._slices import Slice
+from ._view import View, open
+
+__all__ = ["Error", "Refused", "Slice", "Unmatched", "UsageError", "View", "open"]
