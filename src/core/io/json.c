@@ -122,9 +122,23 @@ static void delete_tree(void *root) {
     cJSON_Delete(root);
 }
 
+/* cJSON notes its last error in a global. */
+static pthread_mutex_t one_at_a_time = PTHREAD_MUTEX_INITIALIZER;
+
+static void take_turn(void) {
+    pthread_mutex_lock(&one_at_a_time);
+}
+
+static void end_turn(void) {
+    pthread_mutex_unlock(&one_at_a_time);
+}
+
+/* A library's host may fork while another of its threads is parsing. */
+__attribute__((constructor)) static void prepare_for_forks(void) {
+    pthread_atfork(take_turn, end_turn, end_turn);
+}
+
 Error *json_parse(Arena *arena, Span text, const cJSON **root) {
-    /* cJSON notes its last error in a global. */
-    static pthread_mutex_t one_at_a_time = PTHREAD_MUTEX_INITIALIZER;
     if (text.length > MAX_JSON_BYTES)
         return error_new("more than the limit of 100 MB of JSON");
     Repair repair = {arena, text, NULL};
@@ -132,11 +146,11 @@ Error *json_parse(Arena *arena, Span text, const cJSON **root) {
     text = (Span){repair.edited ? repair.edited : repair.original.start, repair.original.length};
 
     const char *stop = text.start, *end = text.start + text.length;
-    pthread_mutex_lock(&one_at_a_time);
+    take_turn();
     errno = 0;
     cJSON *tree = cJSON_ParseWithLengthOpts(text.start, text.length, &stop, false);
     bool lacked_memory = errno == ENOMEM;
-    pthread_mutex_unlock(&one_at_a_time);
+    end_turn();
     if (!tree)
         return lacked_memory ? error_no_memory() : json_syntax_error(text, stop);
     arena_defer(arena, delete_tree, tree);

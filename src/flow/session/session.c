@@ -55,10 +55,12 @@ static Error *open_root(Session *session) {
 Error *session_open(const SessionRequest *request, Session **opened) {
     Arena *arena = arena_new();
     AUTO(session) Session *session = NEW(arena, Session);
-    *session = (Session){
-        .arena = arena,
-        .request = request,
-        .setting = {.shared = request->shared, .single_file = request->single_file, .plan_only = request->plan_only}};
+    *session = (Session){.arena = arena,
+                         .request = request,
+                         .setting = {.shared = request->shared,
+                                     .single_file = request->single_file,
+                                     .plan_only = request->plan_only,
+                                     .is_for_check = request->plan_only}};
     pthread_mutex_init(&session->lock, NULL);
     pthread_condattr_t monotonic;
     pthread_condattr_init(&monotonic);

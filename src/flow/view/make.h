@@ -9,7 +9,8 @@ typedef struct {
     Engine *engine;
     const Catalog *assets;
     bool shared, single_file;
-    bool plan_only; /* the tree holds no checkpoint */
+    bool plan_only;    /* the tree holds no checkpoint */
+    bool is_for_check; /* its mixes are for comparing the sources, and need not give their average */
 } ViewSetting;
 
 /* options are copied. Thread-safe. Any view but the session's own is given its id afterwards. */

@@ -60,7 +60,7 @@ static Error *add_checkpoint(const Making *making) {
     View *view = making->view;
     Options options;
     TRY(options_merge(view->arena, making->options, &(Options){0}, &options));
-    if (view->setting.plan_only)
+    if (view->setting.is_for_check)
         options.lora = LORA_INSPECT;
     TRY(recipe_make(view->arena, making->selection, &options, making->command, &view->recipe));
     view->given_assets = view->setting.assets;
