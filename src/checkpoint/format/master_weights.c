@@ -3,6 +3,7 @@
 #include "checkpoint/format/scan_private.h"
 #include "checkpoint/naming/files.h"
 #include "checkpoint/naming/keys.h"
+#include "checkpoint/naming/pytree.h"
 #include "core/base/map.h"
 
 #include <string.h>
@@ -41,8 +42,9 @@ static bool holds_masters(const Narrow *narrow, const Model *model, bool is_all_
         if (!is_state || (entry->tensor && !dtype_is_averaged(entry->tensor->dtype)))
             continue;
         /* Megatron's distributed optimiser always has them, in buffers whose names change with each release. */
-        if ((model->all_weights && key_is(entry->name, KEY_FLAT_TRAIN_STATE)) ||
-            key_is(entry->name, KEY_MASTER_WEIGHTS) || (entry->tensor && is_wide_twin(narrow, entry)))
+        bool is_megatrons = key_is(entry->name, KEY_FLAT_TRAIN_STATE) && !pytree_is_under_opt_state(entry->name);
+        if ((model->all_weights && is_megatrons) || key_is(entry->name, KEY_MASTER_WEIGHTS) ||
+            (entry->tensor && is_wide_twin(narrow, entry)))
             return true;
     }
     return false;

@@ -296,11 +296,37 @@ static Error *add_artifacts(Walk *walk) {
     return NULL;
 }
 
+/* Another runtime's file is a copy beside a usual model, but alone it is the model. */
+static Error *read_other_runtimes(Scan *scan) {
+    Catalog *catalog = scan->catalog;
+    Strings weights = {0}, indexes = {0};
+    size_t kept = 0;
+    FOR_EACH (file, catalog->hidden) {
+        const char *name = path_base(file->path);
+        bool is_foreign = name_is(name, NAME_FOREIGN_WEIGHTS) && !name_is(name, NAME_TRAIN_STATE) &&
+                          !string_ends(name, ".bin") &&
+                          !store_has_file(scan->store, arena_format(scan->arena, "%s.recipe.json", file->path));
+        if (is_foreign && name_checkpoint_extension(name))
+            VEC_PUSH(scan->arena, &weights, file->path);
+        else if (is_foreign && name_is(name, NAME_MODEL_MARK))
+            VEC_PUSH(scan->arena, &indexes, file->path);
+        else
+            catalog->hidden.items[kept++] = *file;
+    }
+    catalog->hidden.count = kept;
+    TRY(scan_further_files(scan, &weights, false));
+    for (size_t i = 0; catalog->models.count && i < indexes.count; i++)
+        TRY(scan_side_files(scan, indexes.items[i], false, false, catalog->models.items[0]));
+    return NULL;
+}
+
 static Error *walk_checkpoint(Walk *walk) {
     Scan *scan = &walk->scan;
     TRY(walk_folder(walk, ""));
     TRY(read_tags(walk));
     TRY(walk->wants_weights ? scan_further_files(scan, &walk->unusual, walk->is_nemo) : add_artifacts(walk));
+    if (walk->wants_weights && !scan->catalog->models.count)
+        TRY(read_other_runtimes(scan));
     mcore_add_iteration(scan->catalog);
     return scan_manifests(scan);
 }

@@ -55,6 +55,9 @@ static const struct {
     {NAME_UNFINISHED, "tmp.* *_tmp.* *.orbax-checkpoint-tmp*"},
     /* FunASR, flax */
     {NAME_PLAIN_CHECKPOINT, "*.pt.*[0-9] *.pt.best *.pth.*[0-9] checkpoint[-_][0-9] checkpoint[-_]*[0-9][0-9]"},
+    /* transformers with flax */
+    {NAME_MODEL_MARK, "flax_model.msgpack flax_model.msgpack.index.json"},
+    {NAME_TRAIN_STATE, "opt_state.msgpack"},
     /* SpeechBrain */
     {NAME_ONE_MODEL_MARK, "CKPT.yaml"},
     /* LeRobot */
@@ -99,6 +102,7 @@ static const Extension extensions[] = {
     {".ckpt", "torch", false},
     {".bin", "torch", false},
     {".nemo", "nemo", false},
+    {".msgpack", "flax", false},
     {".zarr.zip", "zarr-zip", false},
     {".zarr", "zarr2 zarr3", true},
 };

@@ -242,7 +242,7 @@ static const Row rows[OPTION_COUNT] = {
     [OPTION_TEMPLATE] = {{"template", "N|newest", "the selected source, from 0, that supplies all else (default: newest)",
         OPTION_NO_DEFAULT},
         parse_template, 0, COUNT ", or newest"},
-    [OPTION_FORMAT] = {{"format", "safetensors|torch|zarr2|zarr3|nemo", "the format shown (default: the template's)",
+    [OPTION_FORMAT] = {{"format", "safetensors|torch|zarr2|zarr3|nemo|flax", "the format shown (default: the template's)",
         OPTION_NO_DEFAULT},
         parse_word, AT(format), NULL},
     [OPTION_DTYPE] = {{"dtype", "float64|float32|float16|bfloat16", "for float tensors; also fp32, fp16, bf16",

@@ -97,7 +97,7 @@ static Error *use_fill(const Chunk *chunk) {
     static const uint64_t repeat[MAX_RANK];
     const ZarrArray *array = chunk->grid->array;
     if (chunk->grid->needs_every_chunk)
-        return error_new("it is missing, and a Megatron checkpoint writes every chunk");
+        return error_new("it is missing, and this kind of checkpoint writes every chunk");
     if (chunk->decoded) {
         decode_fill(array, chunk->decoded);
         return NULL;

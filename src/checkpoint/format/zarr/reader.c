@@ -145,6 +145,17 @@ static Error *add_array(Walk *walk, const char *folder, ZarrNode *node) {
     return catalog_add_entry(walk->scan->catalog, walk->model, entry);
 }
 
+Error *zarr_read_array(Scan *scan, const char *folder, bool needs_every_chunk, Entry *entry) {
+    const char *file = node_file(scan->store, folder);
+    ZarrNode *node = entry->origin = NEW(scan->arena, ZarrNode);
+    node->path = entry->name;
+    if (file)
+        TRY(read_metadata(&(Walk){.scan = scan, .zarr = &(ZarrStore){0}}, folder, file, &node->metadata));
+    if (!node->metadata.array)
+        return error_new("%s: this array is missing", store_name(scan->store, scan->arena, folder));
+    return zarr_tensor(scan, folder, node->metadata.array, needs_every_chunk, &entry->tensor);
+}
+
 /* *node stays NULL if the folder is neither an array nor a group. */
 static Error *read_node(Walk *walk, const char *path, ZarrNode **node) {
     Arena *arena = walk->scan->arena;

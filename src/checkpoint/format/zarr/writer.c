@@ -120,16 +120,30 @@ static ZarrArray *raw_array(const Writer *writer, const Mix *mix, const ZarrArra
     return array;
 }
 
-static Error *add_array(Writer *writer, Output *output) {
-    Arena *arena = writer->arena;
+static Error *plan_array(const Writer *writer, const Output *output, const char *path, ZarrOutput *array) {
     if (!zarr_has_dtype(output->mix->dtype))
         return error_new("zarr has no dtype for %s\nLeave it out with --drop, or choose another --format",
                          dtype_info(output->mix->dtype)->name);
     const ZarrNode *source = zarr_node_of(output->entry);
-    ZarrOutput array = {.node.path = array_path(writer, output), .like = source ? source->metadata.array : NULL};
-    array.node.metadata.array = raw_array(writer, output->mix, array.like);
+    *array = (ZarrOutput){.node.path = path, .like = source ? source->metadata.array : NULL};
+    array->node.metadata.array = raw_array(writer, output->mix, array->like);
     if (source)
-        array.node.metadata.attributes = source->metadata.attributes;
+        array->node.metadata.attributes = source->metadata.attributes;
+    return NULL;
+}
+
+Error *zarr_write_array(Arena *arena, Tree *tree, const char *folder, int version, Output *output) {
+    ZarrOutput array = {0};
+    TRY(plan_array(&(Writer){.job = &(WriteJob){0}, .arena = arena, .version = version}, output, "", &array));
+    output->file = *folder ? folder : ".";
+    TRY(zarr_add_chunks(arena, tree, folder, array.node.metadata.array, output->mix));
+    return zarr_add_metadata(arena, tree, folder, version, &array, 1);
+}
+
+static Error *add_array(Writer *writer, Output *output) {
+    Arena *arena = writer->arena;
+    ZarrOutput array = {0};
+    TRY(plan_array(writer, output, array_path(writer, output), &array));
     if (map_put(arena, &writer->arrays, array.node.path, output))
         return error_new("another array has its path, \"%s\"", array.node.path);
     VEC_PUSH(arena, &writer->outputs, array);
