@@ -26,11 +26,18 @@ typedef struct Output {
     const char *file;                /* where it ended up; writers of folders may set it */
     const uint16_t *term_sources;    /* for each term of the mix, its place in the recipe */
     const struct Output *first_rows; /* goes with mix->first_rows; it has only the id, mix and term_sources */
+    /* Where the format stores it as blocks of codes rather than in the mix's dtype: "q8_0", and their bytes. */
+    const char *encoding;
+    uint64_t encoded_size;
     Fate fate;
     Role role;
     bool is_kept;  /* a weight that the keep option takes from the template */
     bool is_added; /* the template lacks it. A native writer adds it under root, as name */
 } Output;
+
+static inline uint64_t output_stored_size(const Output *output) {
+    return output->encoding ? output->encoded_size : output->mix ? mix_size(output->mix, NULL) : 0;
+}
 
 #define SHARD_BY_LAYER UINT64_MAX
 
@@ -50,6 +57,12 @@ typedef struct {
     size_t output_count;
     bool hide_train_state; /* so leave out what else lies under keys of the kind KEY_TRAIN_STATE */
     Strings *warnings;     /* grows in arena */
+    DType dtype;           /* the option, as is the next */
+    bool quantises;
+    const Kernel *kernel;
+    /* For a format that has parts. shards_write counts them, from 0, and the tensors of all. */
+    bool is_one_file;
+    size_t part, part_count, tensor_total;
 } WriteJob;
 
 /* The full dotted name that the tensor has in what is written. */
@@ -69,6 +82,13 @@ struct Format {
     bool is_flat;            /* it has no nesting, so a root implies bare */
     Error *(*read_file)(Scan *scan, Model *model, WeightFile *file);
     Error *(*write_file)(const WriteJob *job, VFile *out);
+    /* Its shards need no index: the first names the model, and read_file reads the rest with it. */
+    bool has_parts;
+    /* If set, only this tool makes it from other formats. Beside other weights, such a file is a copy of them. */
+    const char *converter;
+    /* For a format that quantises: what the dtype option makes of a float weight, and then each output's encoding. */
+    DType (*choose_dtype)(const char *name, const Tensor *tensor, DType own, DType wanted, bool quantises);
+    void (*note_encoding)(Output *output, bool quantises);
 
     /* A folder format. is_folder looks at names alone, and is asked about each folder from the top down. read_folder
      * claims the items that it deals with; the rest are scanned as usual. */

@@ -124,9 +124,10 @@ static Error *sort_file(Walk *walk, const char *path) {
     if (!bytes)
         return NULL;
     TRY(format_of_file(scan, bytes, &format));
-    if (format && format->read_file)
+    bool is_converted = format && format->converter;
+    if (format && format->read_file && !is_converted)
         VEC_PUSH(scan->arena, &walk->unusual, path);
-    else if (name_is(name, NAME_FOREIGN_WEIGHTS) && !walk->is_nemo)
+    else if ((is_converted || name_is(name, NAME_FOREIGN_WEIGHTS)) && !walk->is_nemo)
         catalog_hide(scan->catalog, path, UNAVERAGED);
     else
         VEC_PUSH(scan->arena, &scan->catalog->side_files,

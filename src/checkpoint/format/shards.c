@@ -1,5 +1,6 @@
 /* Models split over several files, with an index that maps each tensor to its file. */
 #include "checkpoint/format/format.h"
+#include "checkpoint/naming/gguf_names.h"
 #include "core/base/map.h"
 #include "core/io/json.h"
 
@@ -99,7 +100,7 @@ static bool is_shown(const Output *output) {
 }
 
 static uint64_t output_size(const Output *output) {
-    return is_shown(output) && output->mix ? mix_size(output->mix, NULL) : 0;
+    return is_shown(output) ? output_stored_size(output) : 0;
 }
 
 static Shard *add_shard(Arena *arena, Shards *shards, const char *name, const WeightFile *template_file) {
@@ -204,8 +205,27 @@ static bool shows_any(const Shard *shard) {
     return false;
 }
 
+static Error *write_parts(Arena *scratch, const WriteJob *job, const Format *format, const char *name, Tree *tree,
+                          const char *folder) {
+    Shards shards = name && (job->shard_size || job->is_one_file) ? shard_by_size(scratch, job, job->shard_size)
+                                                                  : shard_as_template(scratch, job);
+    WriteJob part_job = *job;
+    part_job.part_count = shards.count;
+    for (size_t i = 0; i < job->output_count; i++)
+        part_job.tensor_total += is_shown(job->outputs[i]);
+    FOR_EACH (shard, shards) {
+        if (name)
+            (*shard)->name = shards.count > 1 ? name_of_part(scratch, name, part_job.part + 1, shards.count) : name;
+        TRY(write_shard(&part_job, format, *shard, tree, path_join(job->arena, folder, (*shard)->name)));
+        part_job.part++;
+    }
+    return NULL;
+}
+
 Error *shards_write(const WriteJob *job, const Format *format, const char *name, Tree *tree, const char *folder) {
     AUTO(arena) Arena *scratch = arena_new();
+    if (format->has_parts)
+        return write_parts(scratch, job, format, name, tree, folder);
     uint64_t limit = job->shard_size;
     bool follows_template = !name;
     Shards shards = follows_template ? shard_as_template(scratch, job) : shard_by_size(scratch, job, limit);

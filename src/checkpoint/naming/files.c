@@ -1,4 +1,5 @@
 #include "checkpoint/naming/files.h"
+#include "checkpoint/naming/gguf_names.h"
 #include "core/base/text.h"
 
 #include <ctype.h>
@@ -78,8 +79,7 @@ static const struct {
     {NAME_LIKELY_TRAIN_STATE, "*optim* *sched* *rng* *random_state* *loader* *sampler* train*_state.*"},
     {NAME_MANIFEST, "SHA*SUMS* MD5SUMS* *.sha1 *.sha256 *.sha512 *.sha256sum *.md5 *.md5sum *.sfv model.sig"},
     {NAME_MAY_BE_MANIFEST, "*.json *.jsonl *.txt *.tsv *.csv *.chk *[Mm]anifest* *MANIFEST* *sum* *SUM* *hash*"},
-    {NAME_FILE_ENDING,
-     "*.gguf *.ggml *.onnx *.ort *.pte *.engine *.h5 *.hdf5 *.keras *.tflite *.pb *.msgpack *.npz *.npy"},
+    {NAME_FILE_ENDING, "*.ggml *.onnx *.ort *.pte *.engine *.h5 *.hdf5 *.keras *.tflite *.pb *.msgpack *.npz *.npy"},
     {NAME_FILE_ENDING, "*.pkl *.pickle *.joblib *.pdparams *.mlmodel *.distcp *.safetensor *.sft *.pt2 *.json"},
     {NAME_FILE_ENDING, "*.tar *.zip *.gz *.tgz *.bz2 *.xz *.zst"},
     {NAME_TOOL_FOLDER, ".git .cache .avgfs"},
@@ -103,6 +103,7 @@ static const Extension extensions[] = {
     {".bin", "torch", false},
     {".nemo", "nemo", false},
     {".msgpack", "flax", false},
+    {GGUF_EXTENSION, "gguf", false},
     {".zarr.zip", "zarr-zip", false},
     {".zarr", "zarr2 zarr3", true},
 };
@@ -167,6 +168,8 @@ const Extension *name_extension(const char *name) {
 }
 
 const char *name_checkpoint_extension(const char *name) {
+    if (gguf_name_ending(name))
+        return gguf_name_ending(name);
     const Extension *extension = name_extension(name);
     return extension ? name + strlen(name) - strlen(extension->text) : NULL;
 }

@@ -76,7 +76,7 @@ typedef struct {
 
 /* The checkpoint extension that ends the name, or NULL. */
 const Extension *name_extension(const char *name);
-/* The same, as a place in the name. */
+/* The same, as a place in the name. For GGUF it takes in the type and the part before it. */
 const char *name_checkpoint_extension(const char *name);
 /* Whether a file of this name in a run folder may be a checkpoint, as "model.pt.ep3" may. */
 bool name_may_be_checkpoint(const char *name);

@@ -34,7 +34,7 @@ static const struct {
     /* transformers */
     {KEY_HEAD, "lm_head.weight *.lm_head.weight embed_out.weight proj_out.weight"},
     {KEY_EMBEDDING, "*embed_tokens.weight *wte.weight *word_embeddings.weight *shared.weight *embed_in.weight"},
-    {KEY_EMBEDDING, "*tok_embeddings.weight *word_embedding.weight embed.weight embeddings.weight"},
+    {KEY_EMBEDDING, "*tok_embeddings.weight *word_embedding.weight embed.weight embeddings.weight token_embd.weight"},
     {KEY_HEAD, "*predictions.decoder.weight *lm_head.decoder.weight vocab_projector.weight lm_loss.weight"},
     {KEY_OF_DECODER, "decoder.* *.decoder.*"},
     {KEY_CLASSIFIER, "classifier.* *.classifier.* score.* qa_outputs.*"},

@@ -1,4 +1,5 @@
 #include "checkpoint/naming/numbers.h"
+#include "checkpoint/naming/gguf_names.h"
 #include "checkpoint/naming/steps.h"
 #include "core/base/text.h"
 
@@ -187,6 +188,9 @@ bool name_next_number(const char *name, NameNumber *number) {
     const char *at = number->end ? number->end : name;
     while (*at && !digits_at(at) && !odd_metric_at(name, at) && !hash_at(name, at))
         at++;
+    const char *ending = gguf_name_ending(name);
+    if (ending && at >= ending)
+        at += strlen(at);
     *number = (NameNumber){.start = at, .end = at, .value = NO_STEP, .first_group = NO_STEP};
     if (!digits_at(at) || hash_at(name, at)) {
         number->kind = NUMBER_OTHER;

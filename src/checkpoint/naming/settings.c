@@ -232,7 +232,8 @@ TokensFile tokens_file_kind(const char *name) {
 }
 
 bool token_is_placeholder(const char *token) {
-    return string_matches(token, "<*reserved*[0-9]*> <unused[0-9]*> [[]unused[0-9]*] [[]control_[0-9]*] <SPECIAL_*>");
+    return string_matches(
+        token, "[[]PAD[0-9]*] <*reserved*[0-9]*> <unused[0-9]*> [[]unused[0-9]*] [[]control_[0-9]*] <SPECIAL_*>");
 }
 
 const char *setting_name(Arena *arena, const char *group, const char *key) {

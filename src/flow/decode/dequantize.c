@@ -133,6 +133,8 @@ static Error *decode_model(Job *job, Model *result) {
     for (const Entry *entry = entries; entry < entries + model->entries.count; entry++) {
         if (map_get(&job->used, entry->name) || is_activation_scale(job, entry))
             continue;
+        if (entry->is_quantised && model->format->note_encoding)
+            return error_new("\"%s\" has the block type %s", entry->name, entry->opaque);
         if (is_left_quantised(entry))
             return error_new("\"%s\" is quantised in another way, or lacks its scales", entry->name);
         VEC_PUSH(job->arena, &result->entries, *entry);
@@ -184,7 +186,8 @@ Error *dequantize_catalog(Arena *arena, Reading *reading, const Catalog *source,
     if (!error || error_cause(error) != CAUSE_BAD_DATA)
         return error;
     return error_hint(error_context(error, "cannot dequantize %s", source->path),
-                      "avgfs decodes FP8 and int8 with scales, MXFP4 and nf4. Use the unquantised checkpoints, or "
+                      "avgfs decodes FP8 and int8 with scales, MXFP4, nf4, and GGUF's q4_0 to q8_0 and q2_k to q6_k. "
+                      "Use the unquantised checkpoints, or "
                       "dequantize with the library that wrote them.");
 }
 

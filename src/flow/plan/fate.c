@@ -76,9 +76,14 @@ static DType shown_dtype(const Planner *planner, const Slot *slot) {
     if (slot->combined)
         return entry->shown_dtype;
     bool is_float_weight = dtype_info(entry->tensor->dtype)->kind == KIND_FLOAT && slot->exposed.role == ROLE_WEIGHT;
-    if (is_float_weight && planner->options->dtype)
-        return planner->options->dtype;
-    return entry->shown_dtype ? entry->shown_dtype : entry->tensor->dtype;
+    const Options *options = planner->options;
+    const Format *format = planner->plan->models.items[slot->exposed.model].format;
+    DType own = entry->shown_dtype ? entry->shown_dtype : entry->tensor->dtype;
+    if (!is_float_weight || !options->dtype)
+        return own;
+    return format->choose_dtype
+               ? format->choose_dtype(slot->exposed.name, entry->tensor, own, options->dtype, options->quantises)
+               : options->dtype;
 }
 
 static void copy(Judge *judge, const Slot *slot, Output *output, const char *reason) {

@@ -51,7 +51,8 @@ static void choose_formats(Planner *planner, bool single_file) {
         bool changes_files = !model->files.count || (is_one_file ? model->index_name != NULL : options->shard_size) ||
                              (single_file && model->files.count > 1);
         bool is_flat = options->bare || (format->is_flat && options_has(options, OPTION_ROOT)) ||
-                       (plan->archive && !plan->keeps_archive) || (format->write_file && changes_files);
+                       (plan->archive && !plan->keeps_archive) ||
+                       (format->write_file && !format->has_parts && changes_files);
         VEC_PUSH(planner->arena, &plan->models,
                  (ModelPlan){model, format, model->is_extra || (format == model->format && !is_flat), is_one_file,
                              .outputs = {0}});
@@ -102,12 +103,14 @@ static Error *make(Planner *planner, const Catalog *assets, bool single_file) {
     FOR_EACH (warning, plan->template->warnings)
         VEC_PUSH(planner->arena, &plan->warnings, *warning);
     choose_formats(planner, single_file);
+    TRY(check_formats(planner));
     TRY(read_adapters(planner));
     TRY(pair_sources(planner));
     TRY(combine_adapters(planner, assets, single_file));
     TRY(check_pairing(planner));
     TRY(check_state(planner));
     TRY(decide_fates(planner));
+    TRY(note_encodings(planner));
     TRY(check_objects(planner, assets));
     TRY(check_quantisation(planner));
     TRY(check_companions(planner, assets));

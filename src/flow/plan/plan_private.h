@@ -128,6 +128,9 @@ bool slot_is_stale(const Slot *slot);
 /* NULL if the view shows it. */
 const char *reason_to_drop(const Planner *planner, const Slot *slot);
 MUST_USE Error *decide_fates(Planner *planner);
+/* The first comes before the fates, and the second after them. */
+MUST_USE Error *check_formats(const Planner *planner);
+MUST_USE Error *note_encodings(Planner *planner);
 MUST_USE Error *decide_integers(Planner *planner, Slot *slot, MixOp *op, const char **reason);
 MUST_USE Error *check_integer_mix(Planner *planner, const Mix *mix);
 /* Codes and their scales must be kept together, or not be there. */

@@ -208,17 +208,22 @@ static bool assets_supply_config(const Catalog *assets) {
     return catalog_side_file(assets, "config.json") || catalog_side_file(assets, "model_config.yaml");
 }
 
+Mismatch mismatch_of_settings(Comparison *comparison, bool assets_settle_it) {
+    const Planner *planner = comparison->planner;
+    size_t template = likely_template(planner);
+    return (Mismatch){
+        .heading = "These settings give the weights their meaning, and differ",
+        .advice = arena_format(comparison->arena, "--template says whose settings hold: %zu is %s.%s", template,
+                               planner_label(planner, template),
+                               assets_settle_it ? " --assets takes them from a config or a folder instead." : ""),
+        .option = OPTION_TEMPLATE,
+        .value = arena_format(comparison->arena, "%zu", template)};
+}
+
 static void refuse_differences(Comparison *comparison) {
     Planner *planner = comparison->planner;
     Arena *arena = comparison->arena;
-    size_t template = likely_template(planner);
-    Mismatch mismatch = {.heading = "These settings give the weights their meaning, and differ",
-                         .advice = arena_format(arena,
-                                                "--template says whose settings hold: %zu is %s. "
-                                                "--assets takes them from a config or a folder instead.",
-                                                template, planner_label(planner, template)),
-                         .option = OPTION_TEMPLATE,
-                         .value = arena_format(arena, "%zu", template)};
+    Mismatch mismatch = mismatch_of_settings(comparison, true);
     FOR_EACH (each, comparison->settings) {
         const Setting *setting = *each;
         bool is_settled = setting->scope->is_inside && assets_supply_config(comparison->assets);
@@ -244,6 +249,7 @@ Error *check_companions(Planner *planner, const Catalog *assets) {
     }
     FOR_EACH (scope, files.list)
         TRY(note_files(&comparison, *scope));
+    TRY(compare_gguf_keys(&comparison));
     if (!assets_supply_tokenizer(assets))
         TRY(compare_token_files(&comparison));
     if (!options_has(planner->options, OPTION_TEMPLATE))

@@ -87,5 +87,9 @@ void note_order(Comparison *comparison, const char *subject, size_t source, cons
 void refuse_vocabulary(Comparison *comparison, const char *subject, const char *const *values, uint64_t count);
 MUST_USE Error *compare_token_files(Comparison *comparison);
 
+/* It lacks only a subject and values. */
+Mismatch mismatch_of_settings(Comparison *comparison, bool assets_settle_it);
+MUST_USE Error *compare_gguf_keys(Comparison *comparison);
+
 /* Refuses a config among the assets whose sizes are not the tensors'. */
 MUST_USE Error *check_asset_configs(Planner *planner, const Catalog *assets);

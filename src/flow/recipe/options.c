@@ -120,7 +120,9 @@ PARSER(parse_lora) {
 
 PARSER(parse_dtype) {
     static const DType dtypes[] = {DTYPE_F64, DTYPE_F32, DTYPE_F16, DTYPE_BF16};
-    int index = choice_index("float64|float32|float16|bfloat16|fp64|fp32|fp16|bf16", value);
+    options->quantises = choice_index("q8_0|Q8_0", value) >= 0;
+    int index =
+        choice_index("float64|float32|float16|bfloat16|fp64|fp32|fp16|bf16", options->quantises ? "fp32" : value);
     options->dtype = index < 0 ? DTYPE_NONE : dtypes[(size_t)index % COUNT_OF(dtypes)];
     return index >= 0;
 }
@@ -224,7 +226,7 @@ static const Row rows[OPTION_COUNT] = {
         parse_second_choice, AT(allow_non_finite), NULL},
     [OPTION_LORA] = {{"lora", "exact|factors", "join LoRA adapters exactly (default), or average each factor", 0},
         parse_lora, 0, NULL},
-    [OPTION_DEQUANTIZE] = {{"dequantize", NULL, "decode FP8, int8, MXFP4 and nf4 weights before averaging", 0},
+    [OPTION_DEQUANTIZE] = {{"dequantize", NULL, "decode FP8, int8, MXFP4, nf4 and GGUF weights before averaging", 0},
         parse_flag, AT(dequantize), FLAG},
     [OPTION_KEEP] = {{"keep", "GLOB", "take these tensors from the template, unaveraged", OPTION_REPEATS},
         parse_text, 0, "a pattern"},
@@ -242,10 +244,11 @@ static const Row rows[OPTION_COUNT] = {
     [OPTION_TEMPLATE] = {{"template", "N|newest", "the selected source, from 0, that supplies all else (default: newest)",
         OPTION_NO_DEFAULT},
         parse_template, 0, COUNT ", or newest"},
-    [OPTION_FORMAT] = {{"format", "safetensors|torch|zarr2|zarr3|nemo|flax", "the format shown (default: the template's)",
+    [OPTION_FORMAT] = {{"format", "safetensors|torch|zarr2|zarr3|nemo|flax|gguf",
+        "the format shown (default: the template's)",
         OPTION_NO_DEFAULT},
         parse_word, AT(format), NULL},
-    [OPTION_DTYPE] = {{"dtype", "float64|float32|float16|bfloat16", "for float tensors; also fp32, fp16, bf16",
+    [OPTION_DTYPE] = {{"dtype", "float64|float32|float16|bfloat16|q8_0", "for float tensors; also fp32, fp16, bf16",
         OPTION_NO_DEFAULT},
         parse_dtype, 0, NULL},
     [OPTION_SHARD_SIZE] = {{"shard-size", "SIZE|layer", "the largest weight file",

@@ -97,6 +97,7 @@ typedef struct {
     int64_t template; /* -1 for the newest */
     const char *format, *name, *layout, *cpu;
     DType dtype;
+    bool quantises; /* as q8_0, from a dtype of float32 */
     uint64_t shard_size, cache;
     int64_t tp, pp, threads, view_idle;
     bool release, follow;

@@ -1,5 +1,6 @@
 /* Going through the arguments, and putting what they lead to in recipe order. */
 #include "checkpoint/format/foreign.h"
+#include "checkpoint/naming/gguf_names.h"
 #include "flow/source/find_private.h"
 #include "flow/source/hub.h"
 
@@ -29,8 +30,20 @@ static Error *add_absent(Finder *finder, const Wanted *wanted, const char *label
     return NULL;
 }
 
+/* A shell names every part of a model, and the first stands for them all. */
+static bool is_later_part(const Finder *finder, const Wanted *wanted) {
+    const char *first = finder->search->is_final ? NULL : name_of_first_part(finder->arena, wanted->path);
+    for (size_t i = 0; first && i < finder->search->wanted.count; i++) {
+        if (string_equal(finder->search->wanted.items[i].path, first))
+            return true;
+    }
+    return false;
+}
+
 static Error *add_wanted(Finder *finder, const Wanted *wanted) {
     const Search *search = finder->search;
+    if (is_later_part(finder, wanted))
+        return NULL;
     char *label = arena_string(finder->arena, wanted->path);
     for (size_t length = strlen(label); length > 1 && label[length - 1] == '/';)
         label[--length] = '\0';

@@ -1,5 +1,6 @@
 /* A quoted glob: its matches, folder by folder. */
 #include "checkpoint/naming/files.h"
+#include "checkpoint/naming/gguf_names.h"
 #include "flow/source/find_private.h"
 
 #include <errno.h>
@@ -45,6 +46,20 @@ static Error *expand(Finder *finder, const char *pattern, Strings *labels) {
     if (labels->count)
         qsort(labels->items, labels->count, sizeof(char *), compare_labels);
     return NULL;
+}
+
+/* The first part of a model stands for them all. */
+static void drop_later_parts(Arena *arena, Strings *labels) {
+    Map seen = {0};
+    size_t kept = 0;
+    FOR_EACH (label, *labels) {
+        const char *first = name_of_first_part(arena, *label);
+        if (name_part(*label).number == 1)
+            map_put(arena, &seen, *label, *label);
+        if (!first || !map_get(&seen, first))
+            labels->items[kept++] = *label;
+    }
+    labels->count = kept;
 }
 
 /* In "checkpoint-5/model.safetensors" and its like, the folders are the series. "" for any other matches. */
@@ -117,6 +132,7 @@ Error *glob_add_matches(Finder *finder, const char *pattern) {
         return error_new("%s matches nothing", pattern);
     if (!labels.count)
         return NULL;
+    drop_later_parts(arena, &labels);
     const char *suffix = common_suffix(arena, &labels);
     Match *matches = NEW_ARRAY(arena, Match, labels.count);
     finder->listings = (Map){0};

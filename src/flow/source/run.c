@@ -1,5 +1,6 @@
 #include "checkpoint/format/format.h"
 #include "checkpoint/naming/files.h"
+#include "checkpoint/naming/gguf_names.h"
 #include "checkpoint/naming/series.h"
 #include "checkpoint/naming/steps.h"
 #include "core/base/disk.h"
@@ -128,6 +129,37 @@ static const char *read_tracker(const Folder *folder) {
     return *tag ? tag : read_word(folder, MEGATRON_TRACKER_FILE);
 }
 
+static bool is_gguf(const StoreItem *item) {
+    return !item->is_folder && string_ends(item->name, GGUF_EXTENSION);
+}
+
+/* A GGUF model counts once, however many parts it has, and not at all where it was converted from what lies beside. */
+static void sift_gguf_files(Arena *arena, Folder *folder, bool has_model) {
+    Listing kept = {0}, others = {0};
+    FOR_EACH (item, folder->listing) {
+        const char *first = name_of_first_part(folder->arena, item->name);
+        if (!first || !listing_find(&folder->listing, first))
+            VEC_PUSH(arena, &kept, *item);
+        if (!is_gguf(item))
+            VEC_PUSH(arena, &others, *item);
+    }
+    size_t models = kept.count - others.count, originals = 0;
+    if (!models)
+        return;
+    FOR_EACH (item, others)
+        originals += item->is_folder ? name_step(item->name) != NO_STEP && is_in_checkpoint_series(folder, item->name)
+                                     : is_weight_file(item);
+    folder->listing = has_model || originals >= min_u64(models, 2) ? others : kept;
+}
+
+static bool holds_parts_of_one_model(const Listing *listing) {
+    FOR_EACH (item, *listing) {
+        if (!is_gguf(item) && name_is(item->name, NAME_ONE_MODEL_MARK))
+            return true;
+    }
+    return false;
+}
+
 static bool looks_like_run(const Folder *folder, bool has_model, size_t numbered, bool stands_alone) {
     if (has_model || numbered)
         return numbered && (stands_alone || !has_model);
@@ -141,8 +173,8 @@ static bool looks_like_run(const Folder *folder, bool has_model, size_t numbered
     }
     if (listing_find_kind(&folder->listing, NAME_TRACKER))
         return true;
-    if (listing_find_kind(&folder->listing, NAME_ONE_MODEL_MARK) ||
-        (!stands_alone && holds_ranks_of_one_save(folder)) || (files == 1 && !with_numbers))
+    if (holds_parts_of_one_model(&folder->listing) || (!stands_alone && holds_ranks_of_one_save(folder)) ||
+        (files == 1 && !with_numbers))
         return false;
     return with_numbers > 1 || (stands_alone && !listing_find(&folder->listing, "config.json"));
 }
@@ -179,6 +211,7 @@ Error *run_inspect(Arena *arena, const char *path, StoreRules rules, bool stands
         return NULL;
     }
     bool has_model = holds_model(scratch, &folder.listing);
+    sift_gguf_files(arena, &folder, has_model);
     size_t numbered = 0;
     FOR_EACH (item, folder.listing)
         numbered += is_numbered(&folder, item, has_model);

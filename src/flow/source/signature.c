@@ -1,5 +1,6 @@
 /* Noticing under follow that a checkpoint is being written, or was written again. */
 #include "checkpoint/naming/files.h"
+#include "checkpoint/naming/gguf_names.h"
 #include "core/base/disk.h"
 #include "flow/source/save_private.h"
 
@@ -71,6 +72,9 @@ static Error *walk_all(void *context) {
     Walk *walk = context;
     walk->signature->arena = arena_new();
     sign(walk, walk->path, DEPTH, false);
+    NamePart part = name_part(walk->path);
+    for (uint64_t number = 2; part.number == 1 && number <= part.count; number++)
+        sign(walk, name_of_part(walk->signature->arena, walk->path, number, part.count), 0, false);
     return NULL;
 }
 
@@ -91,7 +95,7 @@ static bool has_changed(const Save *save, size_t turn) {
         return false;
     if (stamp_version(save->path) != save->settled.top_version)
         return true;
-    if (!save->settled.stamps.count || save->settled.stamps.items->path == save->path)
+    if (!save->settled.stamps.count || save->settled.stamps.items[save->settled.stamps.count - 1].path == save->path)
         return false;
     const Stamp *largest = &save->settled.stamps.items[save->settled.largest];
     const Stamp *other = &save->settled.stamps.items[turn % save->settled.stamps.count];

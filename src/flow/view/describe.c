@@ -77,7 +77,7 @@ static void describe_tensors(const View *view, Text *text) {
             continue;
         }
         averaged++;
-        size += mix_size(output->mix, NULL);
+        size += output_stored_size(output);
         if (*output->root && !map_put(text->arena, &seen_roots, output->root, output))
             VEC_PUSH(text->arena, &roots, output->root);
     }
@@ -141,8 +141,9 @@ void view_tensor_table(const View *view, Text *text) {
         const Tensor *tensor = output->entry->tensor;
         text_escaped(text, output->id);
         text_format(text, "\t%s\t",
-                    !tensor ? output->entry->opaque
-                            : dtype_info(output->mix ? output->mix->dtype : tensor->dtype)->name);
+                    output->encoding ? output->encoding
+                    : !tensor        ? output->entry->opaque
+                                     : dtype_info(output->mix ? output->mix->dtype : tensor->dtype)->name);
         if (tensor)
             json_add_shape(text, tensor->shape, tensor->rank);
         text_add(text, "\t");

@@ -1,5 +1,6 @@
 /* Giving each model of a plan a place in the tree, and handing it to its format's writer. */
 #include "checkpoint/naming/files.h"
+#include "checkpoint/naming/gguf_names.h"
 #include "flow/view/view_private.h"
 
 #include <string.h>
@@ -25,8 +26,8 @@ static bool is_shown(const ModelPlan *model) {
 static const char *single_name(const View *view, const Format *format, bool keeps_format) {
     const char *stem = view->recipe.options.name ? view->recipe.options.name : "averaged";
     const char *file_name = view->plan.template->file_name, *extension = extension_of_format(format->name);
-    if (keeps_format && file_name && name_checkpoint_extension(file_name))
-        extension = name_checkpoint_extension(file_name);
+    if (keeps_format && file_name && name_extension(file_name))
+        extension = name_extension(file_name)->text;
     return string_ends(stem, extension) ? stem : arena_format(view->arena, "%s%s", stem, extension);
 }
 
@@ -65,6 +66,16 @@ static const char *file_name_of(const Writer *writer, const ModelPlan *plan) {
     return name_in_format(view->arena, first_name(model), plan->format->folder_file);
 }
 
+/* Its loaders are given this, and not its folder. */
+static const char *first_part(Arena *arena, const ModelPlan *plan) {
+    FOR_EACH (output, plan->outputs) {
+        const char *file = (*output)->file, *first = file ? name_of_first_part(arena, file) : NULL;
+        if (file)
+            return first ? first : file;
+    }
+    return "";
+}
+
 static Error *write_model(Writer *writer, const ModelPlan *plan) {
     View *view = writer->view;
     const Model *model = plan->model;
@@ -79,7 +90,11 @@ static Error *write_model(Writer *writer, const ModelPlan *plan) {
                     .outputs = plan->outputs.items,
                     .output_count = plan->outputs.count,
                     .hide_train_state = view->plan.hide_train_state,
-                    .warnings = &view->warnings};
+                    .warnings = &view->warnings,
+                    .dtype = view->recipe.options.dtype,
+                    .quantises = view->recipe.options.quantises,
+                    .kernel = engine_kernel(view->setting.engine),
+                    .is_one_file = view->setting.single_file};
     bool is_new_archive = view->plan.archive && !view->plan.keeps_archive;
     const char *folder = writer->is_one_file || (is_new_archive && !model->is_extra) ? "" : model->folder;
     if (plan->format->write_folder) {
@@ -91,6 +106,8 @@ static Error *write_model(Writer *writer, const ModelPlan *plan) {
     TRY(shards_write(&job, plan->format, name, writer->tree, folder));
     if (writer->is_one_file && !view->plan.archive)
         view->load_path = name;
+    if (plan->format->has_parts && writer->shown_count == 1 && !model->is_extra && !view->plan.archive)
+        view->load_path = first_part(view->arena, plan);
     return NULL;
 }
 
