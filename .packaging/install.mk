@@ -2,8 +2,9 @@ PREFIX ?= /usr/local
 INSTALL ?= install
 INSTALL_ROOT = $(DESTDIR)$(PREFIX)
 
-# The scripts live beside their module, where Python finds it, and bin holds links to them.
+# The scripts live beside the Python package, where they find it, and bin holds links to them.
 SCRIPTS := $(notdir $(filter-out %.service,$(wildcard mount-scripts/avgfs-*)))
+PACKAGE_FILES = $(shell cd src/python && find avgfs -name __pycache__ -prune -o -xtype f -print)
 MANUALS := $(wildcard man/*.[1-8])
 # Scripts without a page of their own share one.
 DROP_INS := $(filter-out $(MANUALS:man/%.1=%),$(SCRIPTS))
@@ -24,7 +25,9 @@ install: $(BUILD)/avgfs
 	@echo "  INSTALL $(INSTALL_ROOT)"
 	@$(INSTALL) -D -m 755 $< "$(INSTALL_ROOT)/bin/avgfs"
 	@$(INSTALL) -D -m 755 -t "$(INSTALL_ROOT)/share/avgfs" $(SCRIPTS:%=mount-scripts/%)
-	@$(INSTALL) -m 644 -t "$(INSTALL_ROOT)/share/avgfs" mount-scripts/*.py mount-scripts/*.example
+	@$(INSTALL) -m 644 -t "$(INSTALL_ROOT)/share/avgfs" mount-scripts/*.example
+	@rm -rf "$(INSTALL_ROOT)/share/avgfs/avgfs"
+	@for file in $(PACKAGE_FILES); do $(INSTALL) -D -m 644 src/python/$$file "$(INSTALL_ROOT)/share/avgfs/$$file" || exit; done
 	@$(INSTALL) -D -m 755 -t "$(INSTALL_ROOT)/share/avgfs/slurm" mount-scripts/slurm/*
 	@ln -sf $(SCRIPTS:%=../share/avgfs/%) "$(INSTALL_ROOT)/bin"
 	@$(foreach page,$(MANUALS),$(INSTALL) -D -m 644 $(page) "$(INSTALL_ROOT)/$(call manual_path,$(page))" &&) true

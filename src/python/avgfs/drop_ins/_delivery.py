@@ -1,4 +1,4 @@
-"""What the scripts beside this file share: finding avgfs, and putting an average where another program wrote one."""
+"""Putting an average where another program wrote one."""
 
 from __future__ import annotations
 
@@ -6,76 +6,13 @@ import argparse
 import json
 import os
 import re
-import shlex
-import shutil
 import subprocess
-import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NoReturn
 
-PROGRAM = Path(sys.argv[0]).name
-TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
-# The endings that make `avgfs export` write one file and not a folder.
-FILE_SUFFIXES = (*TORCH_SUFFIXES, ".safetensors", ".nemo")
-RECIPE_SUFFIX = ".recipe.json"
-
-
-class Refusal(Exception):
-    """Ends the script with status 1 and this message."""
-
-
-def say(message: str) -> None:
-    print(f"{PROGRAM}: {message}", file=sys.stderr)
-
-
-def start(main: Callable[[], None]) -> NoReturn:
-    try:
-        main()
-    except subprocess.CalledProcessError as error:
-        # avgfs has given its reason.
-        sys.exit(error.returncode if error.returncode > 0 else 128 - error.returncode)
-    except (Refusal, OSError, UnicodeError) as error:
-        say(str(error))
-        sys.exit(1)
-    except KeyboardInterrupt:
-        sys.exit(130)
-    sys.exit(0)
-
-
-def find_avgfs() -> str:
-    """$AVGFS, else the program that was installed or built with this script, else the one on PATH."""
-    here = Path(__file__).resolve().parent
-    nearby = [
-        Path(sys.argv[0]).absolute().parent / "avgfs",
-        here.parent / "build/avgfs",
-        here.parent.parent / "bin/avgfs",
-    ]
-    chosen = os.environ.get("AVGFS")
-    for candidate in [chosen] if chosen else [*map(str, nearby), "avgfs"]:
-        if found := shutil.which(candidate):
-            return os.path.abspath(found)
-    raise Refusal(f"cannot find {chosen or 'avgfs'}: run make, or set $AVGFS to the program's path")
-
-
-def run_avgfs(*arguments: str | Path) -> None:
-    subprocess.run([find_avgfs(), *arguments], check=True)
-
-
-def shell_word(word: str) -> str:
-    """Bytes that a terminal cannot show could not be pasted, so they are spelled in octal."""
-    if word.isprintable():
-        return shlex.quote(word)
-    return "$'" + "".join(f"\\{byte:03o}" for byte in os.fsencode(word)) + "'"
-
-
-def command_text(*arguments: str | Path) -> str:
-    """An avgfs command that the user can paste."""
-    program, on_path = find_avgfs(), shutil.which("avgfs")
-    words = ["avgfs" if on_path and os.path.samefile(on_path, program) else program, *map(str, arguments)]
-    return " ".join(map(shell_word, words))
+from .._scripts import FILE_SUFFIXES, PROGRAM, RECIPE_SUFFIX, Refusal, command_text, find_avgfs, run_avgfs, say
 
 
 def natural_order(path: Path) -> list[str | int]:

@@ -1,0 +1,1 @@
+"""Commands that take the arguments of well-known averaging and conversion scripts."""
