@@ -6,7 +6,7 @@ PKG_CONFIG ?= pkg-config
 FUSE ?= 1
 NO_FUSE := $(filter 0,$(FUSE))
 
-CORE_PACKAGES := libcjson libzip liblz4 blosc libzstd zlib libisal yaml-0.1 libpcre2-8
+CORE_PACKAGES := libcjson libzip liblz4 blosc libzstd zlib libisal yaml-0.1 libpcre2-8 liblzma
 # One set of objects makes the program and the library. Exhausted memory unwinds the stack (arena.c), and thread-local
 # variables must need no allocation, since a signal handler reads one.
 SHARED_CFLAGS := -fPIC -fvisibility=hidden -fexceptions -ftls-model=initial-exec
@@ -14,7 +14,7 @@ SHARED_CFLAGS := -fPIC -fvisibility=hidden -fexceptions -ftls-model=initial-exec
 AVGFS_CFLAGS = -std=c11 -D_GNU_SOURCE -D_FILE_OFFSET_BITS=64 -DAVGFS_VERSION='"$(VERSION)"' -Isrc -Iinclude \
 	-pthread $(SHARED_CFLAGS) -ffp-contract=off -Wall -Wextra -Wshadow $(if $(WERROR),-Werror) \
 	$(patsubst -I%,-isystem %,$(shell $(PKG_CONFIG) --silence-errors --cflags $(CORE_PACKAGES) $(if $(NO_FUSE),,fuse3)))
-CORE_LIBS = $(shell $(PKG_CONFIG) --libs $(CORE_PACKAGES)) -lm -pthread
+CORE_LIBS = $(shell $(PKG_CONFIG) --libs $(CORE_PACKAGES)) -lbz2 -lm -pthread
 FUSE_LIBS = $(if $(NO_FUSE),,$(shell $(PKG_CONFIG) --libs fuse3))
 
 SOURCES := $(sort $(shell find src -name '*.c'))

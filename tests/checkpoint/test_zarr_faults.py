@@ -93,9 +93,9 @@ def test_a_chunk_that_changes_after_mounting_is_an_error(tmp_path, mount, change
 @pytest.mark.parametrize(
     "version, options, name",
     [
-        (2, {"compressors": numcodecs.BZ2()}, "bz2"),
+        (2, {"compressors": numcodecs.Base64()}, "base64"),
         (2, {"filters": [numcodecs.Delta("f4")]}, "delta"),
-        (3, {"compressors": {"name": "numcodecs.lzma", "configuration": {}}}, "numcodecs.lzma"),
+        (3, {"compressors": {"name": "numcodecs.shuffle", "configuration": {}}}, "numcodecs.shuffle"),
     ],
 )
 def test_an_unknown_codec_is_refused_by_name(tmp_path, refused, version, options, name):

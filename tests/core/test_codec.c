@@ -2,7 +2,9 @@
 #include "core/io/codec.h"
 
 #include <blosc.h>
+#include <bzlib.h>
 #include <lz4.h>
+#include <lzma.h>
 #include <string.h>
 #include <zlib.h>
 #include <zstd.h>
@@ -32,6 +34,21 @@ static size_t zstd_unsized(Sample *sample) {
     return size;
 }
 
+static size_t bz2_stream(Sample *sample) {
+    unsigned size = ROOM;
+    ck_assert_int_eq(
+        BZ2_bzBuffToBuffCompress((char *)sample->encoded, &size, (char *)sample->plain, PLAIN_BYTES, 1, 0, 0), BZ_OK);
+    return size;
+}
+
+static size_t xz_stream(Sample *sample) {
+    size_t size = 0;
+    ck_assert_int_eq(
+        lzma_easy_buffer_encode(0, LZMA_CHECK_CRC32, NULL, sample->plain, PLAIN_BYTES, sample->encoded, &size, ROOM),
+        LZMA_OK);
+    return size;
+}
+
 static size_t encode(Codec codec, Sample *sample) {
     switch (codec) {
     case CODEC_ZSTD:
@@ -42,6 +59,10 @@ static size_t encode(Codec codec, Sample *sample) {
         return 4 + LZ4_compress_default((char *)sample->plain, (char *)sample->encoded + 4, PLAIN_BYTES, ROOM - 4);
     case CODEC_BLOSC:
         return blosc_compress_ctx(5, 1, 4, PLAIN_BYTES, sample->plain, sample->encoded, ROOM, "lz4", 0, 1);
+    case CODEC_BZ2:
+        return bz2_stream(sample);
+    case CODEC_LZMA:
+        return xz_stream(sample);
     default:
         return deflated(sample, codec == CODEC_GZIP ? 31 : 15);
     }
@@ -69,7 +90,7 @@ static Error *decode(Codec codec, Sample *sample, size_t encoded_size, size_t si
 
 START_TEST(each_codec_gives_exactly_the_size_or_fails) {
     AUTO(arena) Arena *arena = arena_new();
-    for (Codec codec = CODEC_ZSTD; codec <= CODEC_BLOSC; codec++) {
+    for (Codec codec = CODEC_ZSTD; codec < CODEC_COUNT; codec++) {
         Sample *sample = sample_new(arena, codec);
         expect_error(decode(codec, sample, sample->size, PLAIN_BYTES - 1), "more than");
         ck_assert_uint_eq(sample->out[PLAIN_BYTES - 1], 0);

@@ -2,10 +2,12 @@
 
 #define ZLIB_CONST
 #include <blosc.h>
+#include <bzlib.h>
 #include <inttypes.h>
 #include <isa-l/crc.h>
 #include <limits.h>
 #include <lz4.h>
+#include <lzma.h>
 #include <stdlib.h>
 #include <zlib.h>
 #include <zstd.h>
@@ -14,9 +16,10 @@
 #define LZ4_HEADER_BYTES 4
 #define GZIP_WINDOW_BITS (MAX_WBITS + 16)
 #define STREAM_BUFFER_BYTES (128 * KIB)
+#define MAX_LZMA_MEMORY (256 * MIB) /* the highest preset needs 65 MiB */
 
 const char *codec_name(Codec codec) {
-    static const char *const names[] = {"zstd", "gzip", "zlib", "lz4", "blosc"};
+    static const char *const names[] = {"zstd", "gzip", "zlib", "lz4", "blosc", "bz2", "lzma"};
     return names[codec];
 }
 
@@ -91,6 +94,39 @@ static Error *decode_blosc(const void *input, size_t input_size, void *out, size
     return made == (int)*size ? NULL : damaged(CODEC_BLOSC, "or uses a compressor that this c-blosc lacks");
 }
 
+static Error *decode_bz2(const void *input, size_t input_size, void *out, size_t capacity, size_t *size) {
+    if (input_size > UINT_MAX)
+        return damaged(CODEC_BZ2, "it is too long");
+    unsigned room = (unsigned)min_u64(capacity, UINT_MAX);
+    bz_stream stream = {.next_in = (char *)input, .avail_in = (unsigned)input_size, .next_out = out, .avail_out = room};
+    if (BZ2_bzDecompressInit(&stream, 0, 0) != BZ_OK)
+        return error_no_memory();
+    int status = BZ2_bzDecompress(&stream);
+    BZ2_bzDecompressEnd(&stream);
+    *size = room - stream.avail_out;
+    if (status == BZ_STREAM_END)
+        return stream.avail_in ? damaged(CODEC_BZ2, "bytes follow its end") : NULL;
+    if (status == BZ_OK)
+        return stream.avail_in ? too_long(CODEC_BZ2, capacity) : damaged(CODEC_BZ2, "it is cut short");
+    return status == BZ_MEM_ERROR ? error_no_memory() : damaged(CODEC_BZ2, "it cannot be decoded");
+}
+
+static Error *decode_lzma(const void *input, size_t input_size, void *out, size_t capacity, size_t *size) {
+    lzma_stream stream = {.next_in = input, .avail_in = input_size, .next_out = out, .avail_out = capacity};
+    lzma_ret status = lzma_auto_decoder(&stream, MAX_LZMA_MEMORY, LZMA_CONCATENATED);
+    while (status == LZMA_OK)
+        status = lzma_code(&stream, LZMA_FINISH);
+    lzma_end(&stream);
+    *size = capacity - stream.avail_out;
+    if (status == LZMA_STREAM_END)
+        return NULL;
+    if (status == LZMA_MEMLIMIT_ERROR)
+        return error_new("the lzma data needs more than the limit of %llu MiB to decode", MAX_LZMA_MEMORY / MIB);
+    if (status == LZMA_BUF_ERROR)
+        return stream.avail_in ? too_long(CODEC_LZMA, capacity) : damaged(CODEC_LZMA, "it is cut short");
+    return status == LZMA_MEM_ERROR ? error_no_memory() : damaged(CODEC_LZMA, "it cannot be decoded");
+}
+
 Error *codec_decode(Codec codec, const void *input, size_t input_size, void *out, size_t capacity, size_t *size) {
     if (input_size == 0)
         return damaged(codec, "it is empty");
@@ -101,6 +137,10 @@ Error *codec_decode(Codec codec, const void *input, size_t input_size, void *out
         return decode_lz4(input, input_size, out, capacity, size);
     case CODEC_BLOSC:
         return decode_blosc(input, input_size, out, capacity, size);
+    case CODEC_BZ2:
+        return decode_bz2(input, input_size, out, capacity, size);
+    case CODEC_LZMA:
+        return decode_lzma(input, input_size, out, capacity, size);
     default:
         return decode_deflate(codec, input, input_size, out, capacity, size);
     }
@@ -169,4 +209,38 @@ uint32_t codec_crc32c(const void *data, size_t size) {
     for (size_t done = 0; done < size; done += INT_MAX)
         crc = crc32_iscsi((unsigned char *)data + done, (int)min_u64(size - done, INT_MAX), crc);
     return ~crc;
+}
+
+/* HDF5's variant, which no library exports: over big-endian 16-bit words, their sum and the sum of the running sums,
+ * each reduced to 1..65535 unless it is 0. */
+static uint32_t fletcher32(const uint8_t *data, size_t size) {
+    enum { MODULUS = 65535, BYTES_BEFORE_OVERFLOW = 65536 };
+    uint64_t sum = 0, sum_of_sums = 0;
+    for (size_t at = 0; at < size;) {
+        for (size_t end = min_u64(size, at + BYTES_BEFORE_OVERFLOW); at < end; at += 2) {
+            sum += (unsigned)data[at] << 8 | (at + 1 < size ? data[at + 1] : 0U);
+            sum_of_sums += sum;
+        }
+        sum = sum ? (sum - 1) % MODULUS + 1 : 0;
+        sum_of_sums = sum_of_sums ? (sum_of_sums - 1) % MODULUS + 1 : 0;
+    }
+    return (uint32_t)(sum_of_sums << 16 | sum);
+}
+
+const char *checksum_name(Checksum checksum) {
+    static const char *const names[] = {"crc32c", "crc32", "adler32", "fletcher32"};
+    return names[checksum];
+}
+
+uint32_t checksum_compute(Checksum checksum, const void *data, size_t size) {
+    switch (checksum) {
+    case CHECKSUM_CRC32:
+        return crc32_gzip_refl(0, data, size);
+    case CHECKSUM_ADLER32:
+        return (uint32_t)adler32_z(1, data, size);
+    case CHECKSUM_FLETCHER32:
+        return fletcher32(data, size);
+    default:
+        return codec_crc32c(data, size);
+    }
 }

@@ -7,13 +7,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Takes the checksum off the end of the data. */
-static Error *strip_checksum(const uint8_t *data, size_t *size) {
+/* Checks it, and leaves its bytes out of the size. */
+static Error *verify_checksum(Checksum checksum, bool is_at_start, const uint8_t *data, size_t *size) {
     if (*size < ZARR_CRC_BYTES)
-        return error_new("it is too short to hold its crc32c checksum");
+        return error_new("it is too short to hold its %s checksum", checksum_name(checksum));
     *size -= ZARR_CRC_BYTES;
-    if (codec_crc32c(data, *size) != load_little_endian(data + *size, ZARR_CRC_BYTES))
-        return error_new("its crc32c checksum is wrong");
+    uint64_t stored = load_little_endian(is_at_start ? data : data + *size, ZARR_CRC_BYTES);
+    if (checksum_compute(checksum, is_at_start ? data + ZARR_CRC_BYTES : data, *size) != stored)
+        return error_new("its %s checksum is wrong", checksum_name(checksum));
     return NULL;
 }
 
@@ -24,7 +25,7 @@ uint64_t zarr_index_size(const ZarrShard *shard) {
 Error *zarr_index_check(const ZarrShard *shard, const uint8_t *index) {
     size_t size = zarr_index_size(shard);
     if (shard->index_has_checksum)
-        TRY_IN(strip_checksum(index, &size), "shard index");
+        TRY_IN(verify_checksum(CHECKSUM_CRC32C, false, index, &size), "shard index");
     return NULL;
 }
 
@@ -88,7 +89,9 @@ Error *zarr_pipeline_decode(const ZarrPipeline *pipeline, const Bytes *file, Rea
     for (unsigned i = pipeline->count; i-- > 0;) {
         const ZarrStep *step = &pipeline->steps[i];
         if (step->is_checksum) {
-            TRY(strip_checksum(buffer.data, &buffer.size));
+            TRY(verify_checksum(step->checksum, step->is_at_start, buffer.data, &buffer.size));
+            if (step->is_at_start)
+                memmove(buffer.data, buffer.data + ZARR_CRC_BYTES, buffer.size);
         } else if (i > 0) {
             TRY(decompress_buffer(step->codec, &buffer, encoded_bound(i, size)));
         } else {

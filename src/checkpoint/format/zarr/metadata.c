@@ -12,15 +12,52 @@ typedef struct {
 
 static Error *unknown_codec(const char *what, const char *name) {
     return error_new("its %s \"%s\" is not supported\n"
-                     "avgfs reads raw, lz4, blosc, zstd, gzip and zlib chunks, transpose, sharding_indexed and crc32c",
+                     "avgfs reads raw, lz4, blosc, zstd, gzip, zlib, bz2 and lzma chunks, transpose, sharding_indexed, "
+                     "crc32c, crc32, adler32 and fletcher32",
                      what, name ? name : "?");
 }
 
 static bool find_compressor(const char *name, Codec *codec) {
-    for (*codec = CODEC_ZSTD; *codec <= CODEC_BLOSC; (*codec)++)
+    for (*codec = 0; *codec < CODEC_COUNT; (*codec)++)
         if (string_equal(name, codec_name(*codec)))
             return true;
     return false;
+}
+
+static bool find_checksum(const char *name, Checksum *checksum) {
+    for (*checksum = 0; *checksum < CHECKSUM_COUNT; (*checksum)++)
+        if (string_equal(name, checksum_name(*checksum)))
+            return true;
+    return false;
+}
+
+static Error *parse_location(const cJSON *settings, ZarrStep *step) {
+    const char *location = json_get_string(settings, "location");
+    if (location && !string_matches(location, "start end"))
+        return error_new("the location of its checksum is neither \"start\" nor \"end\"");
+    step->is_at_start = location ? string_equal(location, "start")
+                                 : step->checksum == CHECKSUM_CRC32 || step->checksum == CHECKSUM_ADLER32;
+    return NULL;
+}
+
+/* what is the codec's role, for messages. */
+static Error *add_step(ZarrPipeline *pipeline, const char *what, const char *name, const cJSON *settings) {
+    enum { LZMA_RAW_FORMAT = 3 };
+    static const char prefix[] = "numcodecs.";
+    if (pipeline->count == ZARR_MAX_STEPS)
+        return error_new("it has more than %d byte codecs", ZARR_MAX_STEPS);
+    const char *plain = name && string_starts(name, prefix) ? name + strlen(prefix) : name;
+    ZarrStep *step = &pipeline->steps[pipeline->count++];
+    step->is_checksum = find_checksum(plain, &step->checksum);
+    if (step->is_checksum)
+        return parse_location(settings, step);
+    if (!find_compressor(plain, &step->codec))
+        return unknown_codec(what, name);
+    uint64_t format = 0;
+    if (step->codec == CODEC_LZMA && json_to_count(json_get(settings, "format"), &format) && format >= LZMA_RAW_FORMAT)
+        return error_new(
+            "its lzma chunks are raw streams, which are not supported\nSave it with format 1, which is xz");
+    return NULL;
 }
 
 static Error *expect_version(const cJSON *root, int version) {
@@ -100,15 +137,16 @@ static Error *refuse_any(const cJSON *list, const char *what, const char *name_k
 
 static Error *parse_v2_codecs(Parser *parser, const cJSON *root) {
     ZarrArray *array = parser->array;
-    TRY(refuse_any(json_get(root, "filters"), "filter", "id"));
+    const cJSON *filters = json_get(root, "filters");
+    if (is_given(filters) && !cJSON_IsArray(filters))
+        return unknown_codec("filter", NULL);
+    for (const cJSON *filter = is_given(filters) ? filters->child : NULL; filter; filter = filter->next)
+        TRY(add_step(&array->pipeline, "filter", json_get_string(filter, "id"), filter));
     const cJSON *compressor = json_get(root, "compressor");
     if (!compressor)
         return error_new("it does not say what its compressor is");
-    if (is_given(compressor)) {
-        const char *name = json_get_string(compressor, "id");
-        if (!find_compressor(name, &array->pipeline.steps[array->pipeline.count++].codec))
-            return unknown_codec("compressor", name);
-    }
+    if (is_given(compressor))
+        TRY(add_step(&array->pipeline, "compressor", json_get_string(compressor, "id"), compressor));
     const char *order = json_get_string(root, "order");
     if (!string_equal(order, "C") && !string_equal(order, "F"))
         return error_new("its order is neither \"C\" nor \"F\"");
@@ -166,17 +204,8 @@ static Error *parse_endian(const cJSON *codec, bool *is_big) {
 }
 
 static Error *parse_pipeline(const cJSON *codec, ZarrPipeline *pipeline) {
-    static const char prefix[] = "numcodecs.";
-    for (; codec; codec = codec->next) {
-        if (pipeline->count == ZARR_MAX_STEPS)
-            return error_new("it has more than %d byte codecs", ZARR_MAX_STEPS);
-        const char *name = name_of(codec);
-        ZarrStep *step = &pipeline->steps[pipeline->count++];
-        step->is_checksum = string_equal(name, "crc32c");
-        const char *plain = name && string_starts(name, prefix) ? name + strlen(prefix) : name;
-        if (!step->is_checksum && !find_compressor(plain, &step->codec))
-            return unknown_codec("codec", name);
-    }
+    for (; codec; codec = codec->next)
+        TRY(add_step(pipeline, "codec", name_of(codec), json_get(codec, "configuration")));
     return NULL;
 }
 

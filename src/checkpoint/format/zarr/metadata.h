@@ -15,6 +15,8 @@
 typedef struct {
     bool is_checksum;
     Codec codec;
+    Checksum checksum;
+    bool is_at_start; /* the checksum comes before the data */
 } ZarrStep;
 
 /* In the order of encoding. */
