@@ -10,6 +10,18 @@ static const Kernel *kernel_named(const char *name) {
     return kernel;
 }
 
+// Those that this CPU has. NULL past the end.
+static const Kernel *vector_kernel_at(size_t index) {
+    static const char *const names[] = {"avx2", "avx512", "neon"};
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        const Kernel *kernel = NULL;
+        AUTO(error) Error *absent = kernel_choose(names[i], &kernel);
+        if (!absent && !index--)
+            return kernel;
+    }
+    return NULL;
+}
+
 static uint64_t stored(DType dtype, double value) {
     uint64_t bits = 0;
     dtype_store(dtype, value, &bits);
@@ -108,7 +120,8 @@ static void check_example(const Kernel *kernel, const Example *example) {
 START_TEST(worked_examples_hold_in_every_kernel) {
     for (size_t i = 0; i < COUNT_OF(EXAMPLES); i++) {
         check_example(kernel_named("portable"), &EXAMPLES[i]);
-        check_example(kernel_named("auto"), &EXAMPLES[i]);
+        for (size_t kernel = 0; vector_kernel_at(kernel); kernel++)
+            check_example(vector_kernel_at(kernel), &EXAMPLES[i]);
     }
 }
 END_TEST
@@ -142,8 +155,9 @@ START_TEST(copies_of_any_value_average_to_it) {
 }
 END_TEST
 
-START_TEST(the_vector_kernel_equals_the_portable_one) {
-    ck_assert(kernel_equals_portable(kernel_named("auto"), 8000));
+START_TEST(each_vector_kernel_equals_the_portable_one) {
+    for (size_t kernel = 0; vector_kernel_at(kernel); kernel++)
+        ck_assert(kernel_equals_portable(vector_kernel_at(kernel), 8000));
 }
 END_TEST
 
@@ -157,4 +171,4 @@ END_TEST
 
 UNIT_MAIN(every_16_bit_value_and_midpoint_converts, dtypes_are_found_by_name_and_integers_load,
           worked_examples_hold_in_every_kernel, copies_of_any_value_average_to_it,
-          the_vector_kernel_equals_the_portable_one, a_kernel_that_the_cpu_lacks_is_a_usage_error)
+          each_vector_kernel_equals_the_portable_one, a_kernel_that_the_cpu_lacks_is_a_usage_error)

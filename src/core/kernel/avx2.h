@@ -1,48 +1,61 @@
-/* Loads, stores and roundings that the AVX2 paths share. */
+/* What is particular to vectors of 256 bits. avx512.h has the same names. */
 #pragma once
 
 #include "core/kernel/kernel_private.h"
 
 #include <immintrin.h>
+#include <math.h>
 
-AVX2 INLINE __m128i load_128(const void *at) {
-    return _mm_loadu_si128(at);
-}
+#define VECTOR AVX2
+#define OP(name) _mm256_##name
 
-AVX2 INLINE __m256i load_256(const void *at) {
+typedef __m256i Bits;
+typedef __m256 Singles;
+typedef __m256d Doubles;
+typedef __m128i Half;
+typedef __m128 HalfSingles;
+
+VECTOR INLINE Bits load_bits(const void *at) {
     return _mm256_loadu_si256(at);
 }
 
-AVX2 INLINE void store_256(void *at, __m256i value) {
+VECTOR INLINE void store_bits(void *at, Bits value) {
     _mm256_storeu_si256(at, value);
 }
 
-/* Hides a constant from GCC, which would build it anew at each use, in three instructions. */
-AVX2 INLINE __m256i kept(__m256i constant) {
-    __asm__("" : "+x"(constant));
-    return constant;
+VECTOR INLINE Half low_half(Bits value) {
+    return _mm256_castsi256_si128(value);
 }
 
-AVX2 INLINE __m256i splat_16(int value) {
-    return kept(_mm256_set1_epi16((short)value));
+VECTOR INLINE Half high_half(Bits value) {
+    return _mm256_extracti128_si256(value, 1);
 }
 
-AVX2 INLINE __m256i splat_32(int value) {
-    return kept(_mm256_set1_epi32(value));
+VECTOR INLINE Bits join_halves(Half low, Half high) {
+    return _mm256_set_m128i(high, low);
 }
 
-AVX2 INLINE __m256 floats_from_bf16(const uint8_t *at) {
-    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_128(at)), 16));
+VECTOR INLINE bool is_all_zero(Bits value) {
+    return _mm256_testz_si256(value, value);
 }
 
-AVX2 INLINE __m256i floats_to_f16(__m256 low, __m256 high) {
-    return _mm256_set_m128i(_mm256_cvtps_ph(high, _MM_FROUND_TO_NEAREST_INT),
-                            _mm256_cvtps_ph(low, _MM_FROUND_TO_NEAREST_INT));
+/* These two make each NaN the positive quiet one. */
+VECTOR INLINE Singles quiet_singles(Singles value) {
+    return _mm256_blendv_ps(value, _mm256_set1_ps(NAN), _mm256_cmp_ps(value, value, _CMP_UNORD_Q));
 }
 
-/* Rounds to nearest even, and leaves rubbish in the low half of each lane. */
-AVX2 INLINE __m256i bf16_in_high_halves(__m256 value) {
-    __m256i bits = _mm256_castps_si256(value);
-    __m256i is_odd = _mm256_srli_epi32(bits, 16) & splat_32(1);
-    return _mm256_add_epi32(_mm256_add_epi32(bits, splat_32(0x7FFF)), is_odd);
+VECTOR INLINE Doubles quiet_doubles(Doubles value) {
+    return _mm256_blendv_pd(value, _mm256_set1_pd(NAN), _mm256_cmp_pd(value, value, _CMP_UNORD_Q));
 }
+
+/* These two take the high 16 bits of each 32. */
+VECTOR INLINE Bits interleave_high_halves(Bits even, Bits odd) {
+    return _mm256_blend_epi16(_mm256_srli_epi32(even, 16), odd, 0xAA);
+}
+
+VECTOR INLINE Bits pack_high_halves(Bits first, Bits second) {
+    Bits packed = _mm256_packus_epi32(_mm256_srli_epi32(first, 16), _mm256_srli_epi32(second, 16));
+    return _mm256_permute4x64_epi64(packed, _MM_SHUFFLE(3, 1, 2, 0));
+}
+
+#include "core/kernel/x86.h"

@@ -10,8 +10,8 @@ typedef float Floats __attribute__((vector_size(32)));
 AVX2 INLINE Floats floats_load(DType dtype, const uint8_t *input, size_t index) {
     const uint8_t *at = input + (dtype == DTYPE_F32 ? 4 : 2) * index;
     prefetch_ahead(at);
-    return dtype == DTYPE_F32   ? _mm256_castsi256_ps(load_256(at))
-           : dtype == DTYPE_F16 ? _mm256_cvtph_ps(load_128(at))
+    return dtype == DTYPE_F32   ? _mm256_castsi256_ps(load_bits(at))
+           : dtype == DTYPE_F16 ? _mm256_cvtph_ps(load_half(at))
                                 : floats_from_bf16(at);
 }
 

@@ -3,14 +3,17 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 
-static bool has_vector_kernel(void) {
+static size_t count_vector_kernels(void) {
     unsigned eax, ebx, ecx, edx;
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) &&
-           (ecx & bit_F16C);
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__get_cpuid(1, &eax, &ebx, &ecx, &edx) ||
+        !(ecx & bit_F16C))
+        return 0;
+    return 1 + (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"));
 }
 #else
-static bool has_vector_kernel(void) {
-    return true;
+static size_t count_vector_kernels(void) {
+    return 1;
 }
 #endif
 
@@ -23,13 +26,14 @@ static const Kernel KERNELS[] = {
     {"portable", portable_mix, NULL},
 #if defined(__x86_64__)
     {"avx2", avx2_mix, avx2_distances},
+    {"avx512", avx512_mix, avx2_distances},
 #elif defined(__aarch64__)
     {"neon", neon_mix, neon_distances},
 #endif
 };
 
 Error *kernel_choose(const char *name, const Kernel **kernel) {
-    size_t count = has_vector_kernel() ? COUNT_OF(KERNELS) : 1;
+    size_t count = min_u64(1 + count_vector_kernels(), COUNT_OF(KERNELS));
     if (!name || strcmp(name, "auto") == 0)
         name = KERNELS[count - 1].name;
     for (size_t i = 0; i < count; i++) {

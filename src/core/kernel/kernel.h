@@ -45,5 +45,5 @@ typedef struct {
     bool (*distances)(const DistanceJob *job);
 } Kernel;
 
-/* name is "auto", "portable", "avx2" or "neon". One that this CPU lacks is a usage error. */
+/* name is "auto", "portable", "avx2", "avx512" or "neon". One that this CPU lacks is a usage error. */
 MUST_USE Error *kernel_choose(const char *name, const Kernel **kernel);

@@ -62,10 +62,7 @@ INLINE void prefetch_ahead(const void *input) {
 }
 
 void avx2_mix(const KernelJob *job);
-/* In binary64. The length is a multiple of 16. */
-void avx2_mix_wide(const KernelJob *job, size_t start, size_t end);
-/* In float32, where that can be shown to give the same bits. Returns how many leading elements it did. */
-size_t avx2_mix_narrow(const KernelJob *job);
+void avx512_mix(const KernelJob *job);
 bool avx2_distances(const DistanceJob *job);
 #elif defined(__aarch64__)
 void neon_mix(const KernelJob *job);

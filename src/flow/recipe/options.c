@@ -275,7 +275,7 @@ static const Row rows[OPTION_COUNT] = {
         parse_size, AT(cache), "a size such as 64M or 2G"},
     [OPTION_THREADS] = {{"threads", "N", "computing threads (default: the usable CPUs)", OPTION_MOUNT_WIDE},
         parse_threads, 0, "a whole number from 1 to 1024"},
-    [OPTION_CPU] = {{"cpu", "auto|portable|avx2|neon", "which kernel; all give the same bits", OPTION_MOUNT_WIDE},
+    [OPTION_CPU] = {{"cpu", "auto|portable|avx2|avx512|neon", "which kernel; all give the same bits", OPTION_MOUNT_WIDE},
         parse_word, AT(cpu), NULL},
     [OPTION_FOLLOW] = {{"follow", NULL, "watch run folders for new checkpoints", OPTION_MOUNT_WIDE},
         parse_flag, AT(follow), FLAG},

@@ -15,40 +15,35 @@
  * the rounding to 16 bits only by landing on a midpoint m that it did not equal. But m has at most 12 bits and so has
  * the divisor, so m * divisor is a float32; any other float32 s is more than u above it, relatively, or at least u
  * below it, which is farther than rounding moves a value towards m. */
-#include "core/kernel/kernel_private.h"
+#pragma once
 
-#if defined(__x86_64__)
-#include "core/kernel/avx2.h"
-#include "core/kernel/finite.h"
+#include "core/kernel/x86_wide.h"
 
-#include <math.h>
-
-#define LANES 16
-#define STEP (2 * LANES)
+#define STEP (LINE_BYTES / 2)
 #define TILE 2048
 #define MAX_TERMS 4096
 #define WHOLE_BITS 12
 #define LEAST_WEIGHT 0x1p-60
 
 typedef struct {
-    __m256i spread;    /* the largest e, shifted to the exponent's place; if is_whole */
-    __m256 divisor;    /* if is_whole */
-    __m256 tolerance;  /* the radius is this times M */
+    Bits spread;       /* the largest e, shifted to the exponent's place; if is_whole */
+    Singles divisor;   /* if is_whole */
+    Singles tolerance; /* the radius is this times M */
     bool is_whole;     /* the weights are whole multiples of a power of two; otherwise they include the divisor */
     bool divides;      /* if is_whole; a divisor that is a power of two goes into the weights, exactly */
     bool may_overflow; /* from proven elements, which are finite and, for bfloat16, far from its limit */
     float weights[MAX_TERMS];
 } Plan;
 
-/* Sixteen elements: for float16 the low and the high eight, for bfloat16 the even and the odd ones. */
+/* LANES elements: for float16 the low and the high half, for bfloat16 the even and the odd ones. */
 typedef struct {
-    __m256 a, b;
+    Singles a, b;
 } Floats;
 
 typedef struct {
     Floats sum;
-    __m256i largest;  /* magnitude, as bits */
-    __m256i smallest; /* magnitude less one, so that zeros wrap round and do not count */
+    Bits largest;  /* magnitude, as bits */
+    Bits smallest; /* magnitude less one, so that zeros wrap round and do not count */
 } Partial;
 
 /* The largest power of two that divides a normal value. */
@@ -58,7 +53,7 @@ static double lowest_bit(double value) {
     return ldexp(1, exponent - 53 + __builtin_ctzll(significand));
 }
 
-AVX2 static bool plan_whole_weights(const KernelJob *job, double total, Plan *plan) {
+VECTOR static bool plan_whole_weights(const KernelJob *job, double total, Plan *plan) {
     double unit = INFINITY;
     for (size_t term = 0; term < job->term_count; term++) {
         if (!isnormal(job->weights[term]))
@@ -76,11 +71,11 @@ AVX2 static bool plan_whole_weights(const KernelJob *job, double total, Plan *pl
     while (total > unit * (1 << weight_bits))
         weight_bits++;
     plan->spread = splat_16((24 - precision - weight_bits) << (precision - 1));
-    plan->divisor = _mm256_set1_ps((float)(job->divisor / unit));
+    plan->divisor = OP(set1_ps)((float)(job->divisor / unit));
     return true;
 }
 
-AVX2 static bool plan_make(const KernelJob *job, Plan *plan) {
+VECTOR static bool plan_make(const KernelJob *job, Plan *plan) {
     double total = 0;
     for (size_t term = 0; term < job->term_count; term++)
         total += fabs(job->weights[term]);
@@ -89,11 +84,11 @@ AVX2 static bool plan_make(const KernelJob *job, Plan *plan) {
         !(gain >= 0x1p-16 && gain <= 0x1p16))
         return false;
     size_t depth = min_u64(job->term_count, GROUP_TERMS) + divide_up(job->term_count, GROUP_TERMS);
-    plan->tolerance = _mm256_set1_ps((float)((double)(depth + 2) * 0x1p-24 * gain));
+    plan->tolerance = OP(set1_ps)((float)((double)(depth + 2) * 0x1p-24 * gain));
     /* 65504 rounds to infinity only once it has grown by 2^-12. */
     plan->may_overflow = job->out_dtype == DTYPE_F16 && gain > 1 + 0x1p-13;
-    plan->spread = _mm256_setzero_si256();
-    plan->divisor = _mm256_set1_ps(1);
+    plan->spread = (Bits){0};
+    plan->divisor = OP(set1_ps)(1);
     plan->is_whole = plan_whole_weights(job, total, plan);
     for (size_t term = 0; !plan->is_whole && term < job->term_count; term++) {
         double weight = job->weights[term] / job->divisor;
@@ -102,98 +97,85 @@ AVX2 static bool plan_make(const KernelJob *job, Plan *plan) {
     return true;
 }
 
-AVX2 INLINE Floats widen(DType dtype, __m256i bits) {
+VECTOR INLINE Floats widen(DType dtype, Bits bits) {
     if (dtype == DTYPE_F16)
-        return (Floats){_mm256_cvtph_ps(_mm256_castsi256_si128(bits)),
-                        _mm256_cvtph_ps(_mm256_extracti128_si256(bits, 1))};
-    return (Floats){_mm256_castsi256_ps(_mm256_slli_epi32(bits, 16)), _mm256_castsi256_ps(bits & splat_32(~0xFFFF))};
+        return (Floats){OP(cvtph_ps)(low_half(bits)), OP(cvtph_ps)(high_half(bits))};
+    return (Floats){(Singles)(OP(slli_epi32)(bits, 16)), (Singles)(bits & splat_32(~0xFFFF))};
 }
 
-AVX2 INLINE __m256i interleave_high_halves(__m256i even, __m256i odd) {
-    return _mm256_blend_epi16(_mm256_srli_epi32(even, 16), odd, 0xAA);
-}
-
-AVX2 INLINE __m256i narrow(DType dtype, Floats value) {
+VECTOR INLINE Bits narrow(DType dtype, Floats value) {
     if (dtype == DTYPE_F16)
         return floats_to_f16(value.a, value.b);
     return interleave_high_halves(bf16_in_high_halves(value.a), bf16_in_high_halves(value.b));
 }
 
 /* Either way on a tie, which is enough for an end of an open interval. */
-AVX2 INLINE __m256i narrow_end(DType dtype, __m256 a, __m256 b) {
+VECTOR INLINE Bits narrow_end(DType dtype, Singles a, Singles b) {
     if (dtype == DTYPE_F16)
         return floats_to_f16(a, b);
-    __m256i half = splat_32(0x8000);
-    return interleave_high_halves(_mm256_add_epi32(_mm256_castps_si256(a), half),
-                                  _mm256_add_epi32(_mm256_castps_si256(b), half));
+    Bits half = splat_32(0x8000);
+    return interleave_high_halves(OP(add_epi32)((Bits)a, half), OP(add_epi32)((Bits)b, half));
 }
 
-AVX2 INLINE void partial_add(DType dtype, bool is_whole, bool is_first, Partial *partial, const uint8_t *at,
-                             __m256 weight) {
-    __m256i bits = load_256(at), magnitude = bits & splat_16(0x7FFF);
+VECTOR INLINE void partial_add(DType dtype, bool is_whole, bool is_first, Partial *partial, const uint8_t *at,
+                               Singles weight) {
+    Bits bits = load_bits(at), magnitude = bits & splat_16(0x7FFF);
     /* Converting from memory saves a shuffle. */
-    Floats x = dtype == DTYPE_F16 ? (Floats){_mm256_cvtph_ps(load_128(at)), _mm256_cvtph_ps(load_128(at + 16))}
+    Floats x = dtype == DTYPE_F16 ? (Floats){OP(cvtph_ps)(load_half(at)), OP(cvtph_ps)(load_half(at + sizeof(Half)))}
                                   : widen(dtype, bits);
-    partial->sum.a = _mm256_fmadd_ps(weight, x.a, partial->sum.a);
-    partial->sum.b = _mm256_fmadd_ps(weight, x.b, partial->sum.b);
-    __m256i less_one = _mm256_add_epi16(magnitude, _mm256_set1_epi16(-1));
-    partial->largest = is_first ? magnitude : _mm256_max_epu16(partial->largest, magnitude);
+    partial->sum.a = OP(fmadd_ps)(weight, x.a, partial->sum.a);
+    partial->sum.b = OP(fmadd_ps)(weight, x.b, partial->sum.b);
+    Bits less_one = OP(add_epi16)(magnitude, OP(set1_epi16)(-1));
+    partial->largest = is_first ? magnitude : OP(max_epu16)(partial->largest, magnitude);
     if (is_whole)
-        partial->smallest = is_first ? less_one : _mm256_min_epu16(partial->smallest, less_one);
+        partial->smallest = is_first ? less_one : OP(min_epu16)(partial->smallest, less_one);
 }
 
-AVX2 INLINE void partial_merge(bool is_whole, Partial *partial, const Partial *other) {
+VECTOR INLINE void partial_merge(bool is_whole, Partial *partial, const Partial *other) {
     partial->sum.a += other->sum.a;
     partial->sum.b += other->sum.b;
-    partial->largest = _mm256_max_epu16(partial->largest, other->largest);
+    partial->largest = OP(max_epu16)(partial->largest, other->largest);
     if (is_whole)
-        partial->smallest = _mm256_min_epu16(partial->smallest, other->smallest);
-}
-
-AVX2 INLINE bool all_lanes(__m256i mask) {
-    return _mm256_movemask_epi8(mask) == -1;
+        partial->smallest = OP(min_epu16)(partial->smallest, other->smallest);
 }
 
 /* The tests below give 0 in the lanes that pass. */
-AVX2 INLINE __m256i excess(__m256i value, __m256i limit) {
-    return _mm256_subs_epu16(value, limit);
-}
-
-AVX2 INLINE __m256i is_zero(__m256i value) {
-    return _mm256_cmpeq_epi16(value, _mm256_setzero_si256());
+VECTOR INLINE Bits excess(Bits value, Bits limit) {
+    return OP(subs_epu16)(value, limit);
 }
 
 /* Passes what is finite and, for bfloat16, within 2^-60 to 2^60: far from float32's underflow and overflow. */
-AVX2 INLINE __m256i extremeness(DType dtype, __m256i smallest, __m256i largest) {
+VECTOR INLINE Bits extremeness(DType dtype, Bits smallest, Bits largest) {
     if (dtype == DTYPE_F16)
         return excess(largest, splat_16(0x7BFF));
     return excess(largest, splat_16((127 + 60) << 7)) | excess(splat_16((127 - 60) << 7), smallest);
 }
 
 /* Magnitudes whose bits differ by at most e << (p - 1) have exponents that differ by at most e. */
-AVX2 INLINE __m256i inexactness(DType dtype, const Plan *plan, const Partial *partial) {
+VECTOR INLINE Bits inexactness(DType dtype, const Plan *plan, const Partial *partial) {
     return excess(excess(partial->largest, partial->smallest), plan->spread) |
            extremeness(dtype, partial->smallest, partial->largest);
 }
 
-/* Stores sixteen elements, and says whether all are proven. */
-AVX2 INLINE bool partial_finish(DType dtype, bool is_whole, const Plan *plan, const Partial *partial, uint8_t *out) {
+/* Stores LANES elements, and says whether all are proven. */
+VECTOR INLINE bool partial_finish(DType dtype, bool is_whole, const Plan *plan, const Partial *partial, uint8_t *out) {
     Floats q = partial->sum;
-    __m256i exact = is_zero(is_whole ? inexactness(dtype, plan, partial) : partial->largest);
+    Bits inexact = is_whole ? inexactness(dtype, plan, partial) : partial->largest;
     if (is_whole) {
         if (plan->divides)
             q = (Floats){q.a / plan->divisor, q.b / plan->divisor};
-        store_256(out, narrow(dtype, q));
-        if (all_lanes(exact))
+        store_bits(out, narrow(dtype, q));
+        if (is_all_zero(inexact))
             return true;
     }
     Floats m = widen(dtype, partial->largest);
-    __m256 tolerance = plan->tolerance;
-    __m256i below = narrow_end(dtype, _mm256_fnmadd_ps(tolerance, m.a, q.a), _mm256_fnmadd_ps(tolerance, m.b, q.b));
-    __m256i above = narrow_end(dtype, _mm256_fmadd_ps(tolerance, m.a, q.a), _mm256_fmadd_ps(tolerance, m.b, q.b));
+    Singles tolerance = plan->tolerance;
+    Bits below = narrow_end(dtype, OP(fnmadd_ps)(tolerance, m.a, q.a), OP(fnmadd_ps)(tolerance, m.b, q.b));
+    Bits above = narrow_end(dtype, OP(fmadd_ps)(tolerance, m.a, q.a), OP(fmadd_ps)(tolerance, m.b, q.b));
     if (!is_whole)
-        store_256(out, below);
-    return all_lanes(exact | is_zero((below ^ above) | extremeness(dtype, partial->largest, partial->largest)));
+        store_bits(out, below);
+    return is_all_zero(
+        OP(min_epu16)(inexact, (below ^ above) | extremeness(dtype, partial->largest, partial->largest)));
 }
 
 typedef struct {
@@ -203,25 +185,25 @@ typedef struct {
 } Tile;
 
 /* Adds a group of terms to what earlier groups carried, a cache line of each at a time. The last writes the output. */
-AVX2 INLINE void add_group(DType dtype, bool is_whole, const KernelJob *job, const Plan *plan, size_t first,
-                           size_t count, Tile *tile) {
+VECTOR INLINE void add_group(DType dtype, bool is_whole, const KernelJob *job, const Plan *plan, size_t first,
+                             size_t count, Tile *tile) {
     const uint8_t *inputs[GROUP_TERMS];
-    __m256 weights[GROUP_TERMS];
+    Singles weights[GROUP_TERMS];
     for (size_t term = 0; term < count; term++) {
         inputs[term] = job->inputs[first + term];
-        weights[term] = _mm256_set1_ps(plan->weights[first + term]);
+        weights[term] = OP(set1_ps)(plan->weights[first + term]);
     }
     uint8_t *out = first + count == job->term_count ? job->out : NULL;
     Partial *carried = tile->carried;
-    __m256 zero = _mm256_set1_ps(-0.0F);
+    Singles zero = OP(set1_ps)(-0.0F);
     for (size_t line = tile->start, end = tile->end; line < end; line += STEP) {
 #pragma GCC unroll 2
-        for (size_t half = 0; half < 2; half++, carried++) {
-            size_t index = line + half * LANES;
-            Partial partial = {{zero, zero}, _mm256_setzero_si256(), _mm256_set1_epi16(-1)};
+        for (size_t part = 0; part < STEP / LANES; part++, carried++) {
+            size_t index = line + part * LANES;
+            Partial partial = {{zero, zero}, (Bits){0}, OP(set1_epi16)(-1)};
 #pragma GCC unroll 4
             for (size_t term = 0; term < count; term++) {
-                if (half == 0)
+                if (part == 0)
                     prefetch_ahead(inputs[term] + 2 * index);
                 partial_add(dtype, is_whole, term == 0, &partial, inputs[term] + 2 * index, weights[term]);
             }
@@ -236,7 +218,7 @@ AVX2 INLINE void add_group(DType dtype, bool is_whole, const KernelJob *job, con
 }
 
 /* Stops early, for binary64 to go on, once most of a tile had to be redone: weights such as tenths make near ties. */
-AVX2 INLINE size_t mix_tiles(DType dtype, bool is_whole, const KernelJob *job, const Plan *plan) {
+VECTOR INLINE size_t mix_tiles(DType dtype, bool is_whole, const KernelJob *job, const Plan *plan) {
     size_t end = job->count - job->count % STEP;
     Tile tile;
     tile.end = tile.unproven_count = 0;
@@ -252,14 +234,15 @@ AVX2 INLINE size_t mix_tiles(DType dtype, bool is_whole, const KernelJob *job, c
                 add_group(dtype, is_whole, job, plan, first, job->term_count - first, &tile);
         }
         for (size_t i = 0; i < tile.unproven_count; i++)
-            avx2_mix_wide(job, tile.unproven[i], tile.unproven[i] + LANES);
+            mix_wide(job, tile.unproven[i], tile.unproven[i] + LANES);
         if (plan->may_overflow)
             watch_output(job, tile.start, tile.end);
     }
     return tile.end;
 }
 
-AVX2 size_t avx2_mix_narrow(const KernelJob *job) {
+/* Returns how many leading elements it did. */
+VECTOR static size_t mix_narrow(const KernelJob *job) {
     Plan plan;
     if (job->count < STEP || !plan_make(job, &plan))
         return 0;
@@ -267,4 +250,3 @@ AVX2 size_t avx2_mix_narrow(const KernelJob *job) {
         return plan.is_whole ? mix_tiles(DTYPE_F16, true, job, &plan) : mix_tiles(DTYPE_F16, false, job, &plan);
     return plan.is_whole ? mix_tiles(DTYPE_BF16, true, job, &plan) : mix_tiles(DTYPE_BF16, false, job, &plan);
 }
-#endif
