@@ -2,6 +2,7 @@
 
 import struct
 
+import avgfs
 import gguf
 import numpy as np
 import pytest
@@ -223,6 +224,22 @@ def test_settings_that_differ(tmp_path, mount, refused, assert_holds, first, sec
     paths = pair(tmp_path, first, second)
     refused(*paths, says=[*first, "--template"])
     assert_holds(mount("--template", "0", *paths), average_states(STATES[:2]), KEYS | first)
+
+
+def test_rope_scaling_held_as_a_tensor_is_a_setting(tmp_path, mount, refused):
+    a, b, c = write_run(
+        tmp_path, [STATES[0] | {"rope_freqs.weight": np.full(4, factor, np.float32)} for factor in (8, 8, 32)]
+    )
+    refused(b, c, says="--keep rope_freqs.weight")
+    assert read(mount("--no-normalize", a, b) / "averaged.gguf")["rope_freqs.weight"].tolist() == [8] * 4
+
+
+def test_library(run, tmp_path):
+    write_run(tmp_path / "split", **SPLIT)
+    with avgfs.open(tmp_path / "split", last=2, framework="np") as view:
+        assert_same({name: view.get_tensor(name) for name in view.keys()}, average_states(STATES[1:]))
+    with avgfs.open(run, dtype="q8_0", framework="np") as view, pytest.raises(avgfs.Refused, match="q8_0"):
+        view.get_tensor(MATRICES[0])
 
 
 def test_harmless_differences(tmp_path, mount, assert_holds):

@@ -17,6 +17,7 @@ import torch
 import yaml
 
 import dcp_checkpoints
+import gguf_files
 import parallel_runs
 import zarr_stores as stores
 from checkpoints import random_state
@@ -39,6 +40,14 @@ def safetensors_seeds(scratch):
     for dtype in (torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.complex64):
         yield safetensors.torch.save(random_state(0, dtype, SHAPES), {"format": "pt"})
     yield safetensors.torch.save({"n": torch.tensor(3), "é/\n": torch.ones(2, dtype=torch.bool), "0": torch.ones(0, 2)})
+
+
+def gguf_seeds(scratch):
+    keys = gguf_files.KEYS | {"nested": [[1.5], [2.5]], "flag": True, "split.no": 0, "split.count": 1}
+    plain = {"a.weight": np.ones((2, 32), np.float16), "b": np.ones(2, np.float32), "n": np.ones(1, np.int32)}
+    yield gguf_files.write(next(scratch), plain, keys, alignment=8).read_bytes()
+    for name in ("Q4_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q5_K", "Q6_K", "IQ4_NL"):
+        yield gguf_files.write(next(scratch), {"a.weight": gguf_files.random_blocks(0, name, 2, 256)}, {}).read_bytes()
 
 
 def torch_seeds(scratch):

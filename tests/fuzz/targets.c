@@ -2,6 +2,7 @@
 #include "checkpoint/container/pickle/document.h"
 #include "checkpoint/container/tar/tar.h"
 #include "checkpoint/container/zip/zip.h"
+#include "checkpoint/format/gguf/gguf.h"
 #include "checkpoint/format/torch/torch.h"
 #include "flow/recipe/recipe.h"
 #include "fuzz.h"
@@ -19,6 +20,26 @@ static Error *fuzz_file(const Input *input) {
     scan.catalog->file_name = "input";
     TRY(scan_into_model(&scan, "input", input->bytes, catalog_add_model(scan.catalog, NULL, "")));
     fuzz_serve_formats(input, scan.catalog);
+    return NULL;
+}
+
+/* Decoding and encoding its blocks, and parsing each key as a comparison would. */
+static Error *fuzz_gguf(const Input *input) {
+    static const char *const paths[] = {"@dequantize", "@dequantize@dtype:q8_0", "@keep:*@shard-size:100"};
+    Scan scan = start_scan(input, store_for_archive(input->arena, "input"));
+    Model *model = catalog_add_model(scan.catalog, NULL, "");
+    TRY(scan_into_model(&scan, scan.catalog->file_name = "input", input->bytes, model));
+    if (model->format != &gguf_format)
+        return NULL;
+    fuzz_serve_formats(input, scan.catalog);
+    for (size_t i = 0; i < COUNT_OF(paths); i++) {
+        Options options = {0};
+        require(!options_from_path(input->arena, paths[i], &options));
+        fuzz_serve(input, scan.catalog, &options);
+    }
+    const GgufFile *file = model->files.items[0]->detail;
+    FOR_EACH (key, file->keys)
+        TRY(gguf_key_value(input->arena, input->reading, file, key, &(const Document *){NULL}));
     return NULL;
 }
 
@@ -152,6 +173,7 @@ static Error *run_target(void *input) {
         const char *names;
         Error *(*run)(const Input *input);
     } targets[] = {{"safetensors torch", fuzz_file},
+                   {"gguf", fuzz_gguf},
                    {"zarr dcp deepspeed", fuzz_folder},
                    {"pickle", fuzz_pickle},
                    {"zip", fuzz_zip},

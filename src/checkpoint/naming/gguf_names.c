@@ -98,6 +98,10 @@ bool gguf_name_is_matrix(const char *name) {
     return string_ends(name, "weight");
 }
 
+bool gguf_name_is_setting(const char *name) {
+    return string_starts(name, "rope_") && string_matches(name, "rope_freqs.weight rope_factors_*.weight");
+}
+
 GgufKeyKind gguf_key_kind(const char *name) {
     for (size_t i = 0; i < COUNT_OF(keys); i++) {
         if (string_matches(name, keys[i].patterns))

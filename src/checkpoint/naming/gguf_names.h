@@ -20,6 +20,8 @@ const char *gguf_name_ending(const char *name);
 
 /* Whether llama.cpp accepts a tensor of this name, if it has several rows, in a narrower type than float32. */
 bool gguf_name_is_matrix(const char *name);
+/* Whether a tensor is worked out from the settings, rather than trained. */
+bool gguf_name_is_setting(const char *name);
 
 typedef enum {
     GGUF_KEY_COUNTS,  /* where two sources state it */

@@ -1,4 +1,5 @@
 /* Float tensors whose mean is not a value that they may have: unit vectors, masks of 0 and 1, and variances. */
+#include "checkpoint/naming/gguf_names.h"
 #include "checkpoint/naming/keys.h"
 #include "flow/plan/plan_private.h"
 
@@ -176,6 +177,9 @@ Error *check_state(Planner *planner) {
         if (slot->exposed.role != ROLE_WEIGHT || slot->is_kept || slot->is_refused || reason_to_drop(planner, slot))
             continue;
         check_saved(planner, slot);
+        if (planner->is_blend && gguf_name_is_setting(slot->exposed.name) && is_uniform(planner, slot))
+            TRY(refuse_unless_same(planner, slot, "These tensors hold the settings of rope scaling, and differ",
+                                   "--keep takes the template's."));
         StateKind kind = planner->is_blend ? key_state_kind(slot->exposed.name) : STATE_NONE;
         if (kind && is_uniform(planner, slot))
             TRY((kind == STATE_POWER_VECTOR ? check_power_vector

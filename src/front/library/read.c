@@ -31,6 +31,9 @@ static Error *aim(Arena *arena, const avgfs_view *view, const avgfs_request *req
     if (!output->mix)
         return error_new("\"%s\" is %s, so it cannot be read as an array\nExport it, or leave it out with --drop.",
                          output->id, output->entry->opaque);
+    if (output->encoding)
+        return error_new("\"%s\" is %s, so it cannot be read as an array\nExport it, or choose a float dtype.",
+                         output->id, output->encoding);
     DType dtype = request->dtype ? dtype_from_name(request->dtype) : output->mix->dtype;
     if (!dtype)
         return error_usage("\"%s\" cannot be given as \"%s\": there is no such dtype", output->id, request->dtype);
