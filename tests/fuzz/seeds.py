@@ -11,8 +11,11 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+import flax.serialization
 import numpy as np
+import orbax.checkpoint as ocp
 import safetensors.torch
+import tensorstore
 import torch
 import yaml
 
@@ -58,6 +61,34 @@ def torch_seeds(scratch):
         for is_zip in (True, False):
             torch.save(value, file := io.BytesIO(), _use_new_zipfile_serialization=is_zip)
             yield file.getvalue()
+
+
+def pytree():
+    moments = ({"count": np.array(1), "mu": {"w": np.ones(2)}}, {})
+    return {"step": 3, "params": {"w": np.ones((2, 3), np.float16)}, "opt_state": moments, "name": "é", "none": None}
+
+
+def flax_seeds(scratch):
+    yield flax.serialization.to_bytes(pytree())
+    yield flax.serialization.msgpack_serialize({"list": [np.float32(1), -2, 1j, np.array(["a"])]})
+    flax.serialization.MAX_CHUNK_SIZE = 4
+    yield flax.serialization.to_bytes(pytree())
+
+
+def orbax_seeds(scratch):
+    for options in ({"use_ocdbt": False}, {"use_zarr3": True}, {}):
+        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options)) as checkpointer:
+            checkpointer.save(folder := next(scratch), pytree())
+        yield bundle(folder)
+    # A deep tree whose tables lie open to mutation.
+    deep, config = next(scratch), {"compression": None, "max_decoded_node_bytes": 200, "max_inline_value_bytes": 20}
+    old = tensorstore.KvStore.open({"driver": "ocdbt", "base": f"file://{folder}/"}).result()
+    new = tensorstore.KvStore.open({"driver": "ocdbt", "base": f"file://{deep}/", "config": config}).result()
+    with tensorstore.Transaction(atomic=True) as transaction:
+        for key in old.list().result():
+            new.with_transaction(transaction)[key] = old[key]
+    (deep / "_METADATA").write_bytes((folder / "_METADATA").read_bytes())
+    yield bundle(deep)
 
 
 def pickle_seeds(scratch):

@@ -4,6 +4,7 @@
 #include "checkpoint/container/zip/zip.h"
 #include "checkpoint/format/gguf/gguf.h"
 #include "checkpoint/format/torch/torch.h"
+#include "core/io/codec.h"
 #include "flow/recipe/recipe.h"
 #include "fuzz.h"
 
@@ -57,6 +58,22 @@ static Error *fuzz_folder(const Input *input) {
     if (scan.catalog->models.count)
         fuzz_serve_formats(input, scan.catalog);
     return NULL;
+}
+
+/* Few mutations keep the checksum of an OCDBT frame, so it is put right. */
+static Error *fuzz_orbax(const Input *input) {
+    enum { LENGTH_AT = 4, HEADER_BYTES = 12, CHECKSUM_BYTES = 4 };
+    Input mended = *input;
+    char *data = arena_substring(input->arena, input->text.start, input->text.length);
+    mended.text.start = data;
+    for (size_t at = 0; at + HEADER_BYTES <= input->text.length; at++) {
+        uint64_t length = load_little_endian(data + at + LENGTH_AT, sizeof length);
+        if (memcmp(data + at, "\x0c\xdb", 2) != 0 || length < HEADER_BYTES || length > input->text.length - at)
+            continue;
+        uint32_t checksum = codec_crc32c(data + at, length - CHECKSUM_BYTES);
+        memcpy(data + at + length - CHECKSUM_BYTES, &checksum, CHECKSUM_BYTES);
+    }
+    return fuzz_folder(&mended);
 }
 
 /* What a document promises of its size and height must bound a walk over it. */
@@ -172,9 +189,10 @@ static Error *run_target(void *input) {
     static const struct {
         const char *names;
         Error *(*run)(const Input *input);
-    } targets[] = {{"safetensors torch", fuzz_file},
+    } targets[] = {{"safetensors torch flax", fuzz_file},
                    {"gguf", fuzz_gguf},
                    {"zarr dcp deepspeed", fuzz_folder},
+                   {"orbax", fuzz_orbax},
                    {"pickle", fuzz_pickle},
                    {"zip", fuzz_zip},
                    {"tar", fuzz_tar},
