@@ -7,6 +7,7 @@ from pathlib import Path
 import peft
 import torch
 
+import gguf_files
 from checkpoints import write_folder, write_json
 from driver import AVGFS
 from hf_models import tiny_model
@@ -16,6 +17,7 @@ STEPS = range(1000, 10001, 1000)
 MODELS = ["base", "tuned", "math", "code", "chat", "seed1", "seed2", "seed3"]
 ADAPTERS = ["lora1", "lora2", "lora3", "math-lora", "code-lora"]
 FP8_MODELS = ["fp8-a", "fp8-b"]
+GGUF_MODELS = ["first-Q8_0.gguf", "second-Q8_0.gguf"]
 SCORERS = ["eval.py", "evaluate.py", "eval.sh", "bin/lm_eval", "bin/apptainer", "bin/docker"]
 
 # Stands in for evaluations, and for programs that are too large to install. It fails unless it was handed a model.
@@ -74,8 +76,13 @@ def write_fp8(name):
     write_folder(Path(name), state, plain.config.to_dict() | {"quantization_config": settings})
 
 
+def write_gguf(name):
+    gguf_files.write(Path(name), {"output.weight": gguf_files.random_blocks(GGUF_MODELS.index(name), "Q8_0")})
+
+
 WRITERS = {"run": write_run, "runs/llm": write_run} | dict.fromkeys(MODELS, write_model)
 WRITERS |= dict.fromkeys(ADAPTERS, write_adapter) | dict.fromkeys(FP8_MODELS, write_fp8)
+WRITERS |= dict.fromkeys(GGUF_MODELS, write_gguf)
 
 
 def write_missing(code):
