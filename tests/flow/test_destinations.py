@@ -27,7 +27,7 @@ def mode(path):
     return path.stat().st_mode & 0o777
 
 
-@pytest.mark.parametrize("name", ["x.ggml", "x.npz", "X.ONNX", "x.h5", "x.tar.gz", "x.zarr.zip", "x.pkl"])
+@pytest.mark.parametrize("name", ["x.ggml", "X.ONNX", "x.h5", "x.tar.gz", "x.zarr.zip", "x.pkl"])
 def test_the_name_of_a_file_that_avgfs_cannot_write_is_refused(files, tmp_path, name):
     assert name in run("export", *files, tmp_path / name, status=2).stderr
     assert os.listdir(tmp_path) == ["run"]

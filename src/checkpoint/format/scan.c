@@ -114,6 +114,8 @@ Error *scan_side_files(Scan *scan, const char *path, bool is_folder, bool is_tra
 static Error *sort_file(Walk *walk, const char *path) {
     Scan *scan = &walk->scan;
     const char *name = path_base(path);
+    if (name_is(name, NAME_ARRAYS))
+        return scan_side_files(scan, path, false, false, NULL);
     if (name_is(name, NAME_INDEX) || (name_checkpoint_extension(name) && !string_ends(name, ".bin"))) {
         VEC_PUSH(scan->arena, &walk->unusual, path);
         return NULL;
@@ -297,7 +299,7 @@ static Error *add_artifacts(Walk *walk) {
     return NULL;
 }
 
-/* Another runtime's file is a copy beside a usual model, but alone it is the model. */
+/* Beside a usual model, another runtime's file is a copy and NumPy's is a side file. Alone, either is the model. */
 static Error *read_other_runtimes(Scan *scan) {
     Catalog *catalog = scan->catalog;
     Strings weights = {0}, indexes = {0};
@@ -315,6 +317,14 @@ static Error *read_other_runtimes(Scan *scan) {
             catalog->hidden.items[kept++] = *file;
     }
     catalog->hidden.count = kept;
+    kept = 0;
+    FOR_EACH (file, catalog->side_files) {
+        if (!file->is_train_state && name_is(path_base(file->path), NAME_ARRAY_WEIGHTS))
+            VEC_PUSH(scan->arena, &weights, file->path);
+        else
+            catalog->side_files.items[kept++] = *file;
+    }
+    catalog->side_files.count = kept;
     TRY(scan_further_files(scan, &weights, false));
     for (size_t i = 0; catalog->models.count && i < indexes.count; i++)
         TRY(scan_side_files(scan, indexes.items[i], false, false, catalog->models.items[0]));
@@ -348,7 +358,7 @@ static Error *walk_file(Walk *walk, const char *name) {
         TRY(scan_into_model(scan, name, bytes, catalog_add_model(scan->catalog, NULL, "")));
         return foreign_refuse_lone_rank(scan->catalog);
     }
-    if (format || name_is(name, NAME_FOREIGN_WEIGHTS))
+    if ((format && !name_is(name, NAME_ARRAYS)) || name_is(name, NAME_FOREIGN_WEIGHTS))
         return error_new("%s: holds weights, so it cannot be an asset", bytes->name);
     return scan_side_files(scan, name, false, false, NULL);
 }

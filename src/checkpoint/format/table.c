@@ -6,6 +6,7 @@
 #include "checkpoint/format/fsdp/fsdp.h"
 #include "checkpoint/format/gguf/gguf.h"
 #include "checkpoint/format/megatron/megatron.h"
+#include "checkpoint/format/numpy/numpy.h"
 #include "checkpoint/format/orbax/orbax.h"
 #include "checkpoint/format/safetensors/safetensors.h"
 #include "checkpoint/format/torch/torch.h"
@@ -13,8 +14,9 @@
 
 /* GGUF is first, since its count of tensors may look like the start of a safetensors header. */
 static const Format *const formats[] = {
-    &gguf_format,  &safetensors_format, &zarr_zip_format,  &torch_format,    &nemo_format, &orbax_format, &zarr2_format,
-    &zarr3_format, &dcp_format,         &deepspeed_format, &megatron_format, &fsdp_format, &flax_format,
+    &gguf_format,     &safetensors_format, &zarr_zip_format, &torch_format, &nemo_format,
+    &orbax_format,    &zarr2_format,       &zarr3_format,    &dcp_format,   &deepspeed_format,
+    &megatron_format, &fsdp_format,        &npy_format,      &npz_format,   &flax_format,
 };
 
 const Format *format_at(size_t index) {

@@ -61,6 +61,8 @@ static const struct {
     {NAME_TRAIN_STATE, "opt_state.msgpack"},
     /* SpeechBrain */
     {NAME_ONE_MODEL_MARK, "CKPT.yaml"},
+    /* Marian */
+    {NAME_TRAIN_STATE, "*.optimizer.npz"},
     /* LeRobot */
     {NAME_TRAIN_STATE, "training_state"},
     {NAME_NO_STEP, "*processor_step_*"},
@@ -73,13 +75,16 @@ static const struct {
     {NAME_FOREIGN_FOLDER, "onnx openvino coreml"},
     /* NumPy and scikit-learn; SetFit */
     {NAME_SAVED_OBJECT, "*.npy *.npz *.pkl *.pickle *.joblib *.skops *.pkl.gz"},
+    {NAME_ARRAYS, "*.npy *.npz"},
+    {NAME_ARRAY_WEIGHTS, "model*.npz weights*.npz params*.npz adapter*.npz checkpoint*.npz ckpt*.npz state.npz"},
+    {NAME_ARRAY_WEIGHTS, "model.npy weights.npy params.npy"},
     {NAME_PICKLED_MODEL, "model_head.*"},
     /* Anyone */
     {NAME_TRAIN_STATE, "*-optimizer.pt"},
     {NAME_LIKELY_TRAIN_STATE, "*optim* *sched* *rng* *random_state* *loader* *sampler* train*_state.*"},
     {NAME_MANIFEST, "SHA*SUMS* MD5SUMS* *.sha1 *.sha256 *.sha512 *.sha256sum *.md5 *.md5sum *.sfv model.sig"},
     {NAME_MAY_BE_MANIFEST, "*.json *.jsonl *.txt *.tsv *.csv *.chk *[Mm]anifest* *MANIFEST* *sum* *SUM* *hash*"},
-    {NAME_FILE_ENDING, "*.ggml *.onnx *.ort *.pte *.engine *.h5 *.hdf5 *.keras *.tflite *.pb *.msgpack *.npz *.npy"},
+    {NAME_FILE_ENDING, "*.ggml *.onnx *.ort *.pte *.engine *.h5 *.hdf5 *.keras *.tflite *.pb *.msgpack"},
     {NAME_FILE_ENDING, "*.pkl *.pickle *.joblib *.pdparams *.mlmodel *.distcp *.safetensor *.sft *.pt2 *.json"},
     {NAME_FILE_ENDING, "*.tar *.zip *.gz *.tgz *.bz2 *.xz *.zst"},
     {NAME_TOOL_FOLDER, ".git .cache .avgfs"},
@@ -104,6 +109,8 @@ static const Extension extensions[] = {
     {".nemo", "nemo", false},
     {".msgpack", "flax", false},
     {GGUF_EXTENSION, "gguf", false},
+    {".npz", "npz", false},
+    {".npy", "npy", false},
     {".zarr.zip", "zarr-zip", false},
     {".zarr", "zarr2 zarr3", true},
 };
@@ -175,6 +182,8 @@ const char *name_checkpoint_extension(const char *name) {
 }
 
 bool name_may_be_checkpoint(const char *name) {
+    if (name_is(name, NAME_ARRAYS))
+        return false;
     return name_extension(name) || (name_is(name, NAME_PLAIN_CHECKPOINT) && !name_is(name, NAME_FOREIGN_WEIGHTS));
 }
 

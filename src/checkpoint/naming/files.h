@@ -36,6 +36,8 @@ typedef enum {
     NAME_FOREIGN_FOLDER,
     NAME_SAVED_OBJECT,  /* may hold weights that are no tensors */
     NAME_PICKLED_MODEL, /* surely does */
+    NAME_ARRAYS,        /* NumPy's: a checkpoint only where there is no other */
+    NAME_ARRAY_WEIGHTS, /* one of those that is named like a model */
     NAME_TOKENIZER,
     NAME_VOCABULARY,
     NAME_ZERO_STATE,  /* DeepSpeed's folder inside a Trainer checkpoint */
@@ -78,7 +80,7 @@ typedef struct {
 const Extension *name_extension(const char *name);
 /* The same, as a place in the name. For GGUF it takes in the type and the part before it. */
 const char *name_checkpoint_extension(const char *name);
-/* Whether a file of this name in a run folder may be a checkpoint, as "model.pt.ep3" may. */
+/* Whether a file of this name in a run folder may be a checkpoint, as "model.pt.ep3" may. NAME_ARRAYS are not. */
 bool name_may_be_checkpoint(const char *name);
 char *name_without_extension(Arena *arena, const char *name);
 /* The usual extension of a format; "" if it has none. */

@@ -21,6 +21,10 @@ static const struct {
     {KEY_MASTER_WEIGHTS, "*fp32_groups* *fp32_flat_groups* *fp32_from_fp16*"},
     /* Lookahead, schedule-free optimisers */
     {KEY_MASTER_WEIGHTS, "*slow_buff* *slow_param* *state.*.z"},
+    /* In an npz: optax and big_vision, MLX, TensorFlow 1, Chainer; flax.optim */
+    {KEY_ARRAY_TRAIN_STATE, "opt/* optim[/.]* optimi[sz]er optimi[sz]er[/._]* opt_state* */opt_state/* rng rng[/._]*"},
+    {KEY_ARRAY_TRAIN_STATE, "*/Adam */Adam[_:]* *[/.]exp_avg *[/.]exp_avg_sq */optimizer:*"},
+    {KEY_OPTIMISED, "opt/target/* optimizer/target/*"},
     /* kohya */
     {KEY_HASH_OF_OTHER, "ss_*"},
     /* Lightning */

@@ -15,10 +15,12 @@ typedef enum {
     KEY_CALLBACKS,   /* its single numbers are scores */
     KEY_SCORE,       /* a single number that is no weight */
     /* Asked of a whole dotted name. */
-    KEY_FLAT_TRAIN_STATE, /* in Megatron-core's checkpoints, which have no nesting to tell by */
-    KEY_MASTER_WEIGHTS,   /* in training state: the optimiser's own copy of the weights */
-    KEY_MOMENT,           /* in training state: what the optimiser keeps for each parameter */
-    KEY_PARAMETER,        /* surely a learnt weight, and so never empty on purpose */
+    KEY_FLAT_TRAIN_STATE,  /* in Megatron-core's checkpoints, which have no nesting to tell by */
+    KEY_ARRAY_TRAIN_STATE, /* in an npz, which has none either */
+    KEY_OPTIMISED,         /* the weights, though they lie in the optimiser */
+    KEY_MASTER_WEIGHTS,    /* in training state: the optimiser's own copy of the weights */
+    KEY_MOMENT,            /* in training state: what the optimiser keeps for each parameter */
+    KEY_PARAMETER,         /* surely a learnt weight, and so never empty on purpose */
     KEY_HEAD,
     KEY_EMBEDDING,
     KEY_OF_DECODER,

@@ -11,8 +11,10 @@ CountedTree *counted_tree_retain(CountedTree *files) {
 }
 
 void counted_tree_release(CountedTree *files) {
-    if (files && atomic_fetch_sub(&files->references, 1) == 1)
+    if (files && atomic_fetch_sub(&files->references, 1) == 1) {
+        checksums_free(files->checksums);
         arena_free(files->arena);
+    }
 }
 
 size_t counted_tree_readers(const CountedTree *files) {

@@ -46,9 +46,10 @@ typedef struct {
     Arena *arena;
     Engine *engine;
     Tree *tree;
-    uint64_t cache_owner;    /* never reused */
-    bool is_remote;          /* a source lies on network storage. Set before the first read */
-    Reweighting reweighting; /* applies to the mix of every extent */
+    uint64_t cache_owner;             /* never reused */
+    bool is_remote;                   /* a source lies on network storage. Set before the first read */
+    Reweighting reweighting;          /* applies to the mix of every extent */
+    struct KnownChecksums *checksums; /* under the engine's lock */
 } CountedTree;
 
 /* With one reference, and no tree yet. */
@@ -63,6 +64,9 @@ size_t counted_tree_readers(const CountedTree *files);
 typedef Error *(*Deliver)(void *context, const struct iovec *segments, int count);
 MUST_USE Error *engine_read(CountedTree *files, Node node, uint64_t offset, size_t length, Deliver deliver,
                             void *context);
+/* As engine_read, which gives every LateChecksum as 0, but with those of a file that shows them filled in. */
+MUST_USE Error *engine_read_with_checksums(CountedTree *files, Node node, uint64_t offset, size_t length,
+                                           Deliver deliver, void *context);
 /* For those who read a mix outside any tree: fetches in parallel what a few MiB of it need from network storage, for
  * reading_use_fetch. It is the caller's, and may be NULL. */
 Fetch *engine_fetch(Engine *engine, const Mix *mix, const Box *box, uint64_t offset, size_t size);

@@ -42,6 +42,8 @@ MUST_USE Error *engine_leave_lane(const CountedTree *files, Lane *lane, Error *e
 /* Computes into the cache the blocks that start in a range. */
 void engine_compute_ahead(CountedTree *files, Node node, uint64_t offset, uint64_t length);
 
+void checksums_free(struct KnownChecksums *known);
+
 MUST_USE Error *prefetcher_start(Engine *engine);
 void prefetcher_stop(Prefetcher *prefetcher);
 /* Whether the reader is likely to read on. The prefetcher may be NULL. */

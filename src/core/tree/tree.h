@@ -17,7 +17,7 @@ typedef struct {
     const Box *box;
 } Extent;
 
-/* A CRC-32 that a mount shows as 0, and an export writes little-endian at both places. */
+/* A CRC-32 that an export writes little-endian at both places. A mount shows 0, unless the file shows_checksums. */
 typedef struct {
     uint64_t start, length;
     uint64_t places[2];
@@ -29,6 +29,7 @@ typedef struct {
     uint64_t size;
     VEC(Extent) extents;
     VEC(LateChecksum) checksums; /* in order of start, and disjoint */
+    bool shows_checksums;        /* its loader verifies them. Each kind of place ascends too */
 } VFile;
 
 void vfile_add_literal(VFile *file, const void *data, size_t length);

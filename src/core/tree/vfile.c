@@ -30,6 +30,7 @@ void vfile_add_mix(VFile *file, const Mix *mix, const Box *box) {
 
 void vfile_add_file(VFile *file, const VFile *member) {
     uint64_t base = file->size;
+    file->shows_checksums |= member->shows_checksums;
     FOR_EACH (sum, member->checksums) {
         LateChecksum moved = {base + sum->start, sum->length, {base + sum->places[0], base + sum->places[1]}};
         VEC_PUSH(file->arena, &file->checksums, moved);

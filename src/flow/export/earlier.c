@@ -62,7 +62,7 @@ static Error *compare_segments(void *context, const struct iovec *segments, int 
     return NULL;
 }
 
-/* A view shows as 0 the checksums that an export fills in. */
+/* An unsealed read gives as 0 the checksums that an export fills in. */
 static void blank_checksums(View *view, Node node, const Comparison *comparison, size_t length) {
     size_t count;
     const LateChecksum *checksums = view_checksums(view, node, &count);
@@ -87,7 +87,7 @@ static bool has_same_bytes(Arena *arena, View *view, Node node, const char *path
         if (pread(file, comparison.written, length, (off_t)comparison.offset) != (ssize_t)length)
             return false;
         blank_checksums(view, node, &comparison, length);
-        error = view_read(view, node, comparison.offset, length, compare_segments, &comparison);
+        error = view_read_unsealed(view, node, comparison.offset, length, compare_segments, &comparison);
     }
     return !error && comparison.is_same;
 }

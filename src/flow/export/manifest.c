@@ -167,7 +167,8 @@ static Error *write_unit(Share *share, uint64_t unit) {
 
     Error *error = NULL;
     for (uint64_t offset = start; offset < end && !error; offset += READ_BYTES)
-        error = view_read(view, item->node, offset, min_u64(READ_BYTES, end - offset), write_segments, &writer);
+        error =
+            view_read_unsealed(view, item->node, offset, min_u64(READ_BYTES, end - offset), write_segments, &writer);
     /* The disk works while the next unit is computed. */
     if (!share->manifest->is_temporary)
         sync_file_range(file, (off_t)start, (off_t)(end - start), SYNC_FILE_RANGE_WRITE);

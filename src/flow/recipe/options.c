@@ -244,7 +244,7 @@ static const Row rows[OPTION_COUNT] = {
     [OPTION_TEMPLATE] = {{"template", "N|newest", "the selected source, from 0, that supplies all else (default: newest)",
         OPTION_NO_DEFAULT},
         parse_template, 0, COUNT ", or newest"},
-    [OPTION_FORMAT] = {{"format", "safetensors|torch|zarr2|zarr3|nemo|flax|gguf",
+    [OPTION_FORMAT] = {{"format", "safetensors|torch|zarr2|zarr3|nemo|flax|gguf|npz|npy",
         "the format shown (default: the template's)",
         OPTION_NO_DEFAULT},
         parse_word, AT(format), NULL},

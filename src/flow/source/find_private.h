@@ -94,6 +94,8 @@ MUST_USE Error *group_add_run(Finder *finder, const char *label, bool stands_alo
 
 /* sift.c */
 void sift_by_names(Group *group);
+/* Of those from the first on: beside checkpoints of another kind, NumPy's files are predictions or statistics. */
+void sift_arrays(Finder *finder, Members *members, size_t first);
 /* Why it is no checkpoint of the run that the others form, or NULL. */
 const char *sift_reason(Arena *arena, const Member *member, const Members *others);
 /* Refuses the parts of one save. */

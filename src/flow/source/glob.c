@@ -163,6 +163,7 @@ Error *glob_add_matches(Finder *finder, const char *pattern) {
     }
     FOR_EACH (group, groups)
         TRY(group_settle(*group));
+    sift_arrays(finder, &finder->members, found);
     if (finder->members.count == found && finder->skip_count == skipped && !finder->search->follow)
         return error_because(CAUSE_TOO_FEW_SOURCES, "%s matches no checkpoint", pattern);
     return NULL;

@@ -21,7 +21,8 @@ typedef struct {
     Store *store;
     const char *path;
     Listing listing;
-    Map verdicts; /* by series */
+    Map verdicts;      /* by series */
+    bool takes_arrays; /* NumPy's files are its checkpoints */
 } Folder;
 
 static bool holds_model(Arena *arena, const Listing *listing) {
@@ -29,8 +30,21 @@ static bool holds_model(Arena *arena, const Listing *listing) {
            (listing_find(listing, "weights") && listing_find(listing, "context"));
 }
 
-static bool is_weight_file(const StoreItem *item) {
-    return !item->is_folder && name_may_be_checkpoint(item->name) && !name_is(item->name, NAME_TRAIN_STATE);
+/* An npy file with a bare number is rather a layer than a step. */
+static bool is_weight_file(const Folder *folder, const StoreItem *item) {
+    bool is_array = folder->takes_arrays && name_is(item->name, NAME_ARRAYS) &&
+                    (string_ends(item->name, ".npz") || name_place(item->name).unit != UNIT_NONE);
+    return !item->is_folder && (is_array || name_may_be_checkpoint(item->name)) &&
+           !name_is(item->name, NAME_TRAIN_STATE);
+}
+
+static bool has_nothing_but_arrays(Arena *arena, const Listing *listing) {
+    FOR_EACH (item, *listing) {
+        if (item->is_folder ? string_equal(item->name, CHECKPOINTS_FOLDER)
+                            : name_may_be_checkpoint(item->name) && !name_is(item->name, NAME_TRAIN_STATE))
+            return false;
+    }
+    return !holds_model(arena, listing);
 }
 
 static bool is_checkpoint_folder(const Folder *folder, const char *name) {
@@ -40,7 +54,9 @@ static bool is_checkpoint_folder(const Folder *folder, const char *name) {
     if (error)
         return error_number(error) != EACCES && error_number(error) != ENOENT;
     FOR_EACH (item, inner) {
-        if (is_weight_file(item) && name_step(item->name) == NO_STEP)
+        bool holds_weights =
+            name_is(item->name, NAME_ARRAYS) ? name_is(item->name, NAME_ARRAY_WEIGHTS) : is_weight_file(folder, item);
+        if (holds_weights && name_step(item->name) == NO_STEP)
             return true;
     }
     if (holds_model(folder->arena, &inner) || format_of_folder(folder->store, name, &inner))
@@ -87,10 +103,10 @@ static bool holds_ranks_of_one_save(const Folder *folder) {
     bool has_first = false, has_other = false;
     FOR_EACH (item, folder->listing) {
         NamePlace place = name_place(item->name);
-        if (is_weight_file(item) && (place.rank == NO_STEP || place.step != NO_STEP))
+        if (is_weight_file(folder, item) && (place.rank == NO_STEP || place.step != NO_STEP))
             return false;
-        has_first |= is_weight_file(item) && place.rank == 0;
-        has_other |= is_weight_file(item) && place.rank > 0;
+        has_first |= is_weight_file(folder, item) && place.rank == 0;
+        has_other |= is_weight_file(folder, item) && place.rank > 0;
     }
     return has_first && has_other;
 }
@@ -102,7 +118,7 @@ static bool is_numbered(const Folder *folder, const StoreItem *item, bool has_mo
     int64_t step = name_step(item->name);
     if (step == NO_STEP || step == name_step(path_base(folder->path)))
         return false;
-    return item->is_folder || is_weight_file(item);
+    return item->is_folder || is_weight_file(folder, item);
 }
 
 static bool may_be_member(Folder *folder, const StoreItem *item, bool has_model) {
@@ -110,7 +126,7 @@ static bool may_be_member(Folder *folder, const StoreItem *item, bool has_model)
         return false;
     if (is_numbered(folder, item, has_model))
         return true;
-    return !has_model && (item->is_folder ? is_in_checkpoint_series(folder, item->name) : is_weight_file(item));
+    return !has_model && (item->is_folder ? is_in_checkpoint_series(folder, item->name) : is_weight_file(folder, item));
 }
 
 /* The first word of a small file in the folder, or "". */
@@ -148,7 +164,7 @@ static void sift_gguf_files(Arena *arena, Folder *folder, bool has_model) {
         return;
     FOR_EACH (item, others)
         originals += item->is_folder ? name_step(item->name) != NO_STEP && is_in_checkpoint_series(folder, item->name)
-                                     : is_weight_file(item);
+                                     : is_weight_file(folder, item);
     folder->listing = has_model || originals >= min_u64(models, 2) ? others : kept;
 }
 
@@ -167,8 +183,8 @@ static bool looks_like_run(const Folder *folder, bool has_model, size_t numbered
         return false;
     size_t files = 0, with_numbers = 0;
     FOR_EACH (item, folder->listing) {
-        files += is_weight_file(item);
-        with_numbers += (item->is_folder || is_weight_file(item)) &&
+        files += is_weight_file(folder, item);
+        with_numbers += (item->is_folder || is_weight_file(folder, item)) &&
                         (name_trailing_number(item->name) != NO_STEP || name_place(item->name).step != NO_STEP);
     }
     if (listing_find_kind(&folder->listing, NAME_TRACKER))
@@ -211,6 +227,7 @@ Error *run_inspect(Arena *arena, const char *path, StoreRules rules, bool stands
         return NULL;
     }
     bool has_model = holds_model(scratch, &folder.listing);
+    folder.takes_arrays = has_nothing_but_arrays(scratch, &folder.listing);
     sift_gguf_files(arena, &folder, has_model);
     size_t numbered = 0;
     FOR_EACH (item, folder.listing)
@@ -236,11 +253,12 @@ Error *run_inspect(Arena *arena, const char *path, StoreRules rules, bool stands
 
 bool run_looks_like_checkpoint(const char *path, StoreRules rules) {
     AUTO(arena) Arena *scratch = arena_new();
-    Folder folder = {.arena = scratch, .path = path};
+    Folder folder = {.arena = scratch, .path = path, .takes_arrays = true};
     AUTO(error) Error *error = store_on_disk(scratch, path, rules, &folder.store);
     const char *name = path_base(path);
     /* Tokenised data is a .bin too. */
     if (error)
-        return is_weight_file(&(StoreItem){.name = name}) && (!string_ends(name, ".bin") || strstr(name, "model"));
+        return is_weight_file(&folder, &(StoreItem){.name = name}) &&
+               (!string_ends(name, ".bin") || strstr(name, "model"));
     return is_checkpoint_folder(&folder, "") || store_has_file(folder.store, "config.json");
 }

@@ -1,6 +1,7 @@
 /* What the names in a folder show to be no checkpoint of its run. */
 #include "checkpoint/naming/files.h"
 #include "flow/source/find_private.h"
+#include "flow/source/run_private.h"
 
 #include <string.h>
 
@@ -65,11 +66,27 @@ static void sift(Group *group, Member *member) {
         member->candidate.defect = "it is marked as unfinished";
 }
 
+void sift_arrays(Finder *finder, Members *members, size_t first) {
+    bool has_arrays = false, has_others = false;
+    for (size_t i = first; i < members->count; i++)
+        has_arrays |= name_is(members->items[i]->name, NAME_ARRAYS);
+    for (size_t i = first; has_arrays && !has_others && i < members->count; i++) {
+        const char *path = save_path(members->items[i]->candidate.save);
+        has_others = !name_is(path, NAME_ARRAYS) && run_looks_like_checkpoint(path, finder->search->rules);
+    }
+    for (size_t i = first; has_others && i < members->count; i++) {
+        if (name_is(members->items[i]->name, NAME_ARRAYS))
+            finder_leave_out(finder, members->items[i], "NumPy arrays beside other checkpoints");
+    }
+    members_drop_out(members);
+}
+
 void sift_by_names(Group *group) {
     Finder *finder = group->finder;
     FOR_EACH (member, group->members)
         sift(group, *member);
     members_drop_out(&group->members);
+    sift_arrays(finder, &group->members, 0);
     /* Of two names for one checkpoint, the real one stays, and else the numbered one. */
     Map seen = {0};
     for (int turn = 0; turn < 3; turn++) {

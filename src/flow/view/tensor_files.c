@@ -1,7 +1,7 @@
 /* .avgfs/tensors: NAME.npy and NAME.txt for each tensor. Sizes are known at once, and contents only when read. */
+#include "checkpoint/format/numpy/numpy.h"
 #include "flow/view/view_private.h"
 
-#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -117,23 +117,15 @@ static Error *read_widened(const Bytes *bytes, Reading *reading, uint64_t offset
     return NULL;
 }
 
-/*  | \x93NUMPY | 1 0 | u16 N | N bytes: a Python dict, padded to a multiple of 64 | data | */
 static void build_npy(Inspected *inspected, VFile *file) {
     static const BytesOps widening = {.read = read_widened};
     const Mix *mix = &inspected->mix;
     const char *type = mix->dtype == DTYPE_BF16 ? "<f4" : dtype_info(mix->dtype)->numpy;
     Text header = {.arena = file->arena};
-    text_append(&header, "\x93NUMPY\x01\x00\x00\x00", 10);
-    text_format(&header, "{'descr': '%s', 'fortran_order': False, 'shape': (", type ? type : "|u1");
     /* A type that NumPy lacks is shown as its bytes. */
     bool keeps_shape = type || dtype_size(mix->dtype) == 1;
-    for (unsigned axis = 0; axis < (keeps_shape ? mix_rank(mix) : 1); axis++)
-        text_format(&header, "%" PRIu64 ", ", keeps_shape ? mix_shape(mix)[axis] : mix_size(mix, NULL));
-    text_add(&header, ")}");
-    text_repeat(&header, ' ', -(header.length + 1) % 64);
-    text_add(&header, "\n");
-    header.data[8] = (char)((header.length - 10) & 0xff);
-    header.data[9] = (char)((header.length - 10) >> 8);
+    uint64_t size = mix_size(mix, NULL);
+    npy_add_header(&header, type ? type : "|u1", keeps_shape ? mix_shape(mix) : &size, keeps_shape ? mix_rank(mix) : 1);
     vfile_add_literal(file, header.data, header.length);
     inspected->bytes = (Bytes){&widening, 2 * mix_size(mix, NULL), inspected->output.id};
     if (mix->dtype == DTYPE_BF16)

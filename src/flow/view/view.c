@@ -307,6 +307,10 @@ Error *view_stat(View *view, Node node, NodeInfo *info) {
 }
 
 Error *view_read(View *view, Node node, uint64_t offset, size_t length, Deliver deliver, void *context) {
+    return view_note_failure(view, engine_read_with_checksums(&view->files, node, offset, length, deliver, context));
+}
+
+Error *view_read_unsealed(View *view, Node node, uint64_t offset, size_t length, Deliver deliver, void *context) {
     return view_note_failure(view, engine_read(&view->files, node, offset, length, deliver, context));
 }
 

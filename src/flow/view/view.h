@@ -34,8 +34,11 @@ MUST_USE Error *view_stat(View *view, Node node, NodeInfo *info);
 /* The caller frees *text. */
 MUST_USE Error *view_snapshot(View *view, Node node, char **text, size_t *length);
 
-/* As engine_read. */
+/* As engine_read_with_checksums. */
 MUST_USE Error *view_read(View *view, Node node, uint64_t offset, size_t length, Deliver deliver, void *context);
+/* As engine_read: for an export, which sums what it writes. */
+MUST_USE Error *view_read_unsealed(View *view, Node node, uint64_t offset, size_t length, Deliver deliver,
+                                   void *context);
 /* The CRCs that an export fills in. They live as long as the view. */
 const LateChecksum *view_checksums(View *view, Node node, size_t *count);
 

@@ -13,7 +13,7 @@ static bool needs_zip64(const ZipMember *member) {
 static void put_common_fields(Text *text, const ZipMember *member, size_t extra_length) {
     bool is_zip64 = needs_zip64(member);
     text_little_endian(text, is_zip64 ? VERSION_ZIP64 : VERSION_PLAIN, 2);
-    text_little_endian(text, 0, 2); /* flags */
+    text_little_endian(text, member->flags, 2);
     text_little_endian(text, member->method, 2);
     text_little_endian(text, 0, 2); /* time */
     text_little_endian(text, FIRST_DAY_OF_1980, 2);
@@ -92,9 +92,22 @@ static void move_to_file(ZipWriter *writer, size_t start) {
     writer->directory.length = start;
 }
 
+/* Without the flag, a name beyond ASCII is read as code page 437. */
+static uint16_t flags_of_name(const char *name) {
+    bool is_ascii = true;
+    uint32_t code;
+    for (size_t length; *name && (length = utf8_decode(name, &code)); name += length)
+        is_ascii &= length == 1;
+    return is_ascii || *name ? 0 : ZIP_NAME_IS_UTF8;
+}
+
 static void add_headers(ZipWriter *writer, const char *name, uint64_t size, uint32_t crc) {
-    ZipMember member = {
-        .name = name, .header_offset = writer->out->size, .packed_size = size, .size = size, .crc = crc};
+    ZipMember member = {.name = name,
+                        .header_offset = writer->out->size,
+                        .packed_size = size,
+                        .size = size,
+                        .crc = crc,
+                        .flags = flags_of_name(name)};
     size_t start = writer->directory.length;
     zip_put_local_header(&writer->directory, &member);
     move_to_file(writer, start);
@@ -107,17 +120,31 @@ void zip_add_literal(ZipWriter *writer, const char *name, const void *data, size
     vfile_add_literal(writer->out, data, length);
 }
 
-void zip_add_mix(ZipWriter *writer, const char *name, const Mix *mix, const Box *box) {
+void zip_add_copy(ZipWriter *writer, const char *name, const Bytes *bytes, uint32_t crc) {
+    add_headers(writer, name, bytes->size, crc);
+    vfile_add_copy(writer->out, bytes, 0, bytes->size);
+}
+
+static void add_headers_with_late_checksum(ZipWriter *writer, const char *name, uint64_t size) {
     VFile *out = writer->out;
     /* The second place counts from the directory until zip_finish knows where that lies. */
-    LateChecksum checksum = {.length = mix_size(mix, box),
+    LateChecksum checksum = {.length = size,
                              .places = {out->size + ZIP_LOCAL_CRC_AT, writer->directory.length + ZIP_CENTRAL_CRC_AT}};
     add_headers(writer, name, checksum.length, 0);
-    if (!checksum.length)
-        return;
     checksum.start = out->size;
-    vfile_add_mix(out, mix, box);
-    VEC_PUSH(out->arena, &out->checksums, checksum);
+    if (size)
+        VEC_PUSH(out->arena, &out->checksums, checksum);
+}
+
+void zip_add_mix(ZipWriter *writer, const char *name, const Mix *mix, const Box *box) {
+    add_headers_with_late_checksum(writer, name, mix_size(mix, box));
+    vfile_add_mix(writer->out, mix, box);
+}
+
+void zip_add_checked(ZipWriter *writer, const char *name, const VFile *member) {
+    add_headers_with_late_checksum(writer, name, member->size);
+    vfile_add_file(writer->out, member);
+    writer->out->shows_checksums = true;
 }
 
 void zip_finish(ZipWriter *writer) {

@@ -25,6 +25,9 @@ MUST_USE Error *zip_read_directory(Arena *arena, const Bytes *bytes, Reading *re
  * points into arena and the archive's bytes, and nowhere else. */
 MUST_USE Error *zip_member_bytes(Arena *arena, const ZipArchive *archive, const ZipMember *member, Reading *reading,
                                  const Bytes **bytes);
+/* The first bytes of a member that zip_member_bytes accepts, inflating no more than those. */
+MUST_USE Error *zip_member_head(const ZipArchive *archive, const ZipMember *member, Reading *reading, uint32_t length,
+                                void *out);
 /* Every file of the archive, less a folder that holds them all. Of a repeated name, the last counts. */
 MUST_USE Error *zip_read_store(Arena *arena, const Bytes *bytes, Reading *reading, Store **store);
 
@@ -40,4 +43,7 @@ typedef struct {
 void zip_add_literal(ZipWriter *writer, const char *name, const void *data, size_t length);
 /* With a LateChecksum. box is NULL for the whole tensor. */
 void zip_add_mix(ZipWriter *writer, const char *name, const Mix *mix, const Box *box);
+/* With a LateChecksum that a mount shows too. The member has none of its own. */
+void zip_add_checked(ZipWriter *writer, const char *name, const VFile *member);
+void zip_add_copy(ZipWriter *writer, const char *name, const Bytes *bytes, uint32_t crc);
 void zip_finish(ZipWriter *writer);

@@ -26,7 +26,7 @@ enum {
     ZIP_END_BYTES = 22
 };
 enum { ZIP_LOCAL_CRC_AT = 14, ZIP_CENTRAL_CRC_AT = 16 };
-enum { ZIP_STORED = 0, ZIP_DEFLATED = 8, ZIP_IS_ENCRYPTED = 1, ZIP64_EXTRA = 1 };
+enum { ZIP_STORED = 0, ZIP_DEFLATED = 8, ZIP_IS_ENCRYPTED = 1, ZIP_NAME_IS_UTF8 = 0x800, ZIP64_EXTRA = 1 };
 
 /* The local header is padded so that the data after it is aligned. */
 void zip_put_local_header(Text *text, const ZipMember *member);

@@ -286,8 +286,8 @@ static const char *loose_array_file(Store *store, const char *folder, const List
     AUTO(arena) Arena *scratch = arena_new();
     const char *file = NULL;
     FOR_EACH (item, *listing) {
-        bool is_weight_file =
-            !item->is_folder && (name_checkpoint_extension(item->name) || name_is(item->name, NAME_INDEX));
+        bool is_weight_file = !item->is_folder && ((name_extension(item->name) && !name_is(item->name, NAME_ARRAYS)) ||
+                                                   name_is(item->name, NAME_INDEX));
         if (is_weight_file || name_step(item->name) != NO_STEP)
             return NULL;
         if (file || !item->is_folder || is_named_like_checkpoint(item->name))
