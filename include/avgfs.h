@@ -44,6 +44,7 @@ typedef struct {
     const char *argument; /* "N", or choices as "a|b"; NULL for a flag */
     const char *help;
     bool repeats;
+    const char *usual; /* the value that means the same as leaving it out, or NULL */
 } avgfs_option;
 
 /* Static; NULL past the last. */
@@ -103,6 +104,9 @@ avgfs_error *avgfs_read(const avgfs_view *view, const avgfs_request *requests, s
 /* The recipe, as `avgfs plan --json` prints it, and the report of `avgfs check --json`. The text is the caller's. */
 avgfs_error *avgfs_recipe(const avgfs_view *view, char **json);
 avgfs_error *avgfs_check(const avgfs_view *view, const volatile int *stop, char **json);
+/* The path and step of each source that avgfs_at can choose, by position. It opens them all. The text is the caller's.
+ */
+avgfs_error *avgfs_choices(const avgfs_view *view, char **json);
 /* As `avgfs export`. Unless warnings is NULL, it gets a string that is the caller's, with a line for each. */
 avgfs_error *avgfs_export(const avgfs_view *view, const char *destination, bool force, const volatile int *stop,
                           char **warnings);

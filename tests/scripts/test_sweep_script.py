@@ -183,7 +183,7 @@ def test_wrong_use(sweep, view, tmp_path):
     for options in ([], ["--min", "--max"], ["--min", "--score=("], ["--min", "--part=0/2"], [*SAVED, "--part=2/2"]):
         assert "usage:" in sweep(*options, view, *SCORE, status=2).stderr
     assert "evaluation command" in sweep("--min", view, status=2).stderr
-    assert "not a live avgfs mount" in sweep("--min", "run", *SCORE, status=1).stderr
+    assert "absent: No such file" in sweep("--min", "absent", *SCORE, status=1).stderr
     (tmp_path / "r.tsv").write_text("my notes\n")
     assert "not a results file" in sweep(*SAVED, view, *SCORE, status=1).stderr
     assert (tmp_path / "r.tsv").read_text() == "my notes\n"

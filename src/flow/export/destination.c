@@ -1,6 +1,7 @@
 #include "core/base/disk.h"
 #include "core/io/links.h"
 #include "flow/export/export.h"
+#include "flow/recipe/portable.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -94,8 +95,8 @@ Error *destination_check(Arena *arena, const Export *export) {
 
 bool destination_is_current(Arena *arena, const Export *export, const char *recipe) {
     disk_stat(AT_FDCWD, path_folder(arena, export->destination), 0, &(struct stat){0});
-    return !access(export->destination, F_OK) && !is_empty_folder(arena, export->destination) &&
-           string_equal(read_earlier_recipe(arena, export), recipe);
+    return !access(path_join(arena, export->destination, export->has_card ? PORTABLE_RECIPE : ""), F_OK) &&
+           !is_empty_folder(arena, export->destination) && string_equal(read_earlier_recipe(arena, export), recipe);
 }
 
 /* Network filesystems cannot swap two names; there a folder's name is absent for a moment. */

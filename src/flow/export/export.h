@@ -14,7 +14,7 @@ typedef struct {
     const char *destination; /* absolute */
     Strings sources;         /* never replaced */
     Strings typed_sources;   /* likewise, as the user named them */
-    bool is_file, force;
+    bool is_file, force, has_card;
     bool repeats_own_recipe;       /* the source is DEST.recipe.json, and no option changes it */
     uint64_t part, part_count;     /* the count is 0 for a whole export */
     const VisitTimes *visit_times; /* of the view's sources */

@@ -93,6 +93,10 @@ Error *export_open(Arena *arena, const char *destination, SessionRequest *reques
     const Extension *folder = NULL;
     TRY(fit_destination(arena, destination, options, export, &folder));
     request->single_file = export->is_file;
+    export->has_card = request->card;
+    if (request->card && export->is_file)
+        return error_usage("a card goes into a folder, but %s names a file\nGive DEST no checkpoint extension.",
+                           destination);
 
     VisitTimes *times = NEW(arena, VisitTimes);
     *times = visit_times_start();

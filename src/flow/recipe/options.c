@@ -4,6 +4,7 @@
 
 #include <ctype.h>
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -271,6 +272,9 @@ static const Row rows[OPTION_COUNT] = {
     [OPTION_TP_RULE] = {{"tp-rule", "GLOB:RULE", "how an unknown tensor is cut over ranks: replica, dim0 or dim1",
         OPTION_REPEATS},
         parse_tp_rule, 0, "GLOB:replica, GLOB:dim0 or GLOB:dim1"},
+    [OPTION_SOURCES_IN] = {{"sources-in", "FOLDER", "where to look for a recipe's sources, by the ends of their paths",
+        OPTION_REPEATS | OPTION_NAMES_FILE | OPTION_MOUNT_WIDE},
+        parse_text, 0, "a folder"},
     [OPTION_CACHE] = {{"cache", "SIZE", "memory for computed blocks (default: 256M)", OPTION_MOUNT_WIDE},
         parse_size, AT(cache), "a size such as 64M or 2G"},
     [OPTION_THREADS] = {{"threads", "N", "computing threads (default: the usable CPUs)", OPTION_MOUNT_WIDE},
@@ -289,7 +293,7 @@ const OptionInfo *option_info(OptionId id) {
     return &rows[id].info;
 }
 
-const char *option_default(Arena *arena, OptionId id) {
+const char *option_spell_default(OptionId id, char buffer[LONGEST_DEFAULT]) {
     const OptionInfo *info = option_info(id);
     if (!info->argument)
         return "false";
@@ -298,7 +302,12 @@ const char *option_default(Arena *arena, OptionId id) {
     const char *bar = strchr(info->argument, '|');
     if (!bar || info->flags & (OPTION_NO_DEFAULT | OPTION_REPEATS | OPTION_SELECTS))
         return NULL;
-    return arena_substring(arena, info->argument, (size_t)(bar - info->argument));
+    snprintf(buffer, LONGEST_DEFAULT, "%.*s", (int)(bar - info->argument), info->argument);
+    return buffer;
+}
+
+const char *option_default(Arena *arena, OptionId id) {
+    return option_spell_default(id, NEW_ARRAY(arena, char, LONGEST_DEFAULT));
 }
 
 static Error *apply(Arena *arena, Options *options, OptionId id, const char *value) {

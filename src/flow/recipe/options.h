@@ -39,6 +39,7 @@ typedef enum {
     OPTION_PP,
     OPTION_RELEASE,
     OPTION_TP_RULE,
+    OPTION_SOURCES_IN,
     OPTION_CACHE,
     OPTION_THREADS,
     OPTION_CPU,
@@ -115,6 +116,8 @@ static inline bool options_look_beside_root(const Options *options) {
 const OptionInfo *option_info(OptionId id);
 /* The value that means the same as leaving the option out, or NULL if there is none. */
 const char *option_default(Arena *arena, OptionId id);
+enum { LONGEST_DEFAULT = 32 };
+const char *option_spell_default(OptionId id, char buffer[LONGEST_DEFAULT]);
 /* An unknown name is a usage error that suggests the nearest. "_" may stand for "-". */
 MUST_USE Error *option_find(const char *name, OptionId *id);
 /* value is NULL for a flag, or "true" or "false". It is copied. */

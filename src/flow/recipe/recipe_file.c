@@ -1,4 +1,5 @@
 /* Reading recipes, saved or written by hand. avgfs-recipe(5) describes them. */
+#include "flow/recipe/portable.h"
 #include "flow/recipe/recipe.h"
 
 #include <fcntl.h>
@@ -37,7 +38,9 @@ typedef struct {
 } Parser;
 
 static const char *resolve(const Parser *parser, const char *path) {
-    const char *home = getenv("HOME");
+    const char *home = getenv("HOME"), *found = portable_find(parser->arena, parser->search->sources_in, path);
+    if (found)
+        return found;
     if (home && string_starts(path, "~/"))
         return path_join(parser->arena, home, path + 2);
     return path_join(parser->arena, *path == '/' ? "" : parser->folder, path);
@@ -125,6 +128,12 @@ static Error *parse_source(Parser *parser, const cJSON *item) {
         return error_new("it needs a \"path\"");
     wanted.path = resolve(parser, path);
     wanted.as_written = arena_string(parser->arena, path);
+    for (size_t i = 0; parser->search->sources_in.count && i < parser->search->wanted.count; i++) {
+        const Wanted *other = &parser->search->wanted.items[i];
+        if (string_equal(other->path, wanted.path) && !string_equal(other->as_written, path))
+            return error_new("%s and %s would both be %s\nGive --sources-in a folder further up.", other->as_written,
+                             path, wanted.path);
+    }
     VEC_PUSH(parser->arena, &parser->search->wanted, wanted);
     return NULL;
 }

@@ -2,6 +2,7 @@
  * the choice is made again. Anything else that does not open is refused, so that damage never shifts a window. */
 #include "checkpoint/naming/files.h"
 #include "checkpoint/naming/steps.h"
+#include "core/io/json.h"
 #include "flow/recipe/select_private.h"
 
 #include <inttypes.h>
@@ -256,6 +257,37 @@ Error *selection_make(Arena *arena, const SourceSet *set, const Options *options
         candidate.source = window.opened[*position].source;
         VEC_PUSH(arena, &selection->chosen, candidate);
     }
+    return NULL;
+}
+
+Error *selection_list_json(const SourceSet *set, const Options *options, Text *text) {
+    AUTO(arena) Arena *scratch = arena_new();
+    Options all = *options;
+    for (OptionId id = OPTION_LAST; id <= OPTION_BEST; id++)
+        all.given[id] = (Strings){0};
+    all.last = all.best = 0;
+    all.pick = all.steps = (Counts){0};
+    all.weighting = (Weighting){0};
+    Selection selection;
+    AUTO(error) Error *error = selection_make(scratch, set, &all, NULL, &selection);
+    if (error && error_cause(error) == CAUSE_NO_RESOURCES)
+        return STEAL(error);
+    /* A damaged source is listed: only the views that take it are refused. */
+    Choice choice = {0};
+    if (error)
+        error_free(select_by_options(scratch, &selection.available, &all, &choice));
+    FOR_EACH (position, choice.chosen)
+        VEC_PUSH(scratch, &selection.chosen, selection.available.items[*position]);
+    text_add(text, "[");
+    FOR_EACH (candidate, selection.chosen) {
+        text_format(text, "%s\n  {\"path\": ", candidate == selection.chosen.items ? "" : ",");
+        json_quote_path(text, candidate->source ? candidate->source->catalog->path : save_path(candidate->save));
+        if (candidate->step == NO_STEP)
+            text_add(text, ", \"step\": null}");
+        else
+            text_format(text, ", \"step\": %" PRId64 "}", candidate->step);
+    }
+    text_add(text, "\n]\n");
     return NULL;
 }
 

@@ -16,5 +16,7 @@ typedef struct {
  * holds that open, and must not outlive the set. May wait long for storage. command is NULL where nothing was typed. */
 MUST_USE Error *selection_make(Arena *arena, const SourceSet *set, const Options *options, const Command *command,
                                Selection *selection);
+/* As JSON, the path and step of each source that last, pick and best would choose among under these options. */
+MUST_USE Error *selection_list_json(const SourceSet *set, const Options *options, Text *text);
 /* Equal for selections of the same checkpoints in the same order. */
 uint64_t selection_identity(const Selection *selection);

@@ -1,14 +1,17 @@
+#include "flow/recipe/portable.h"
 #include "flow/session/session_private.h"
 #include "flow/source/fingerprint.h"
 
 #include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 #include <unistd.h>
 
 static Error *read_arguments(Session *session) {
     const SessionRequest *request = session->request;
     Options from_file = {0};
+    session->search.sources_in = request->options.given[OPTION_SOURCES_IN];
     session->command =
         (Command){request->command_head, request->command_tail, request->sources, false, request->command_verb};
     FOR_EACH (source, request->sources) {
@@ -22,6 +25,8 @@ static Error *read_arguments(Session *session) {
         TRY(recipe_file_read(session->arena, *source, &session->search, &from_file));
         VEC_PUSH(session->arena, &session->other_paths, path_absolute(session->arena, *source));
     }
+    if (session->search.sources_in.count && !session->command.is_recipe)
+        return error_usage("the option sources-in finds the sources of a recipe, but no recipe was given");
     return options_merge(session->arena, &from_file, &request->options, &session->options);
 }
 
@@ -33,6 +38,27 @@ static Error *make_engine(Session *session) {
                                .budget = options->cache,
                                .on_log = session->request->on_log};
     return engine_new(&settings, &session->setting.engine);
+}
+
+static Error *list_sources(void *context, Text *text) {
+    Session *session = context;
+    pthread_mutex_lock(&session->lock);
+    AUTO(source_set) SourceSet *set = source_set_retain(session->set);
+    pthread_mutex_unlock(&session->lock);
+    return selection_list_json(set, &session->options, text);
+}
+
+/* The end of a path looks like a hub id, so advice to download it would mislead. */
+static Error *check_portable_sources(const Session *session) {
+    const Search *search = &session->search;
+    bool is_portable = session->command.is_recipe && string_ends(session->request->sources.items[0], PORTABLE_RECIPE);
+    FOR_EACH (wanted, search->wanted) {
+        if ((is_portable || search->sources_in.count) && wanted->fingerprint && !strchr(wanted->as_written, '@') &&
+            access(wanted->path, F_OK))
+            return error_hint(error_because(CAUSE_IO, "cannot find the recipe's source %s", wanted->as_written),
+                              "Name a folder that holds it: --sources-in FOLDER");
+    }
+    return NULL;
 }
 
 static Error *open_root(Session *session) {
@@ -59,6 +85,9 @@ Error *session_open(const SessionRequest *request, Session **opened) {
                          .request = request,
                          .setting = {.shared = request->shared,
                                      .single_file = request->single_file,
+                                     .card = request->card,
+                                     .list_sources = list_sources,
+                                     .context = session,
                                      .plan_only = request->plan_only,
                                      .is_for_check = request->plan_only}};
     pthread_mutex_init(&session->lock, NULL);
@@ -69,6 +98,7 @@ Error *session_open(const SessionRequest *request, Session **opened) {
     session->views = NEW_ARRAY(arena, NamedView, MAX_VIEWS);
 
     TRY(read_arguments(session));
+    TRY(check_portable_sources(session));
     TRY(make_engine(session));
     Search *search = &session->search;
     search->follow = session->options.follow && request->mount_point;

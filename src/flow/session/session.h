@@ -3,6 +3,7 @@
 
 #include "core/io/store.h"
 #include "flow/recipe/options.h"
+#include "flow/view/card.h"
 #include "flow/view/view.h"
 
 typedef struct Session Session;
@@ -18,6 +19,7 @@ typedef struct {
     bool single_file;        /* for export: show a folder's model as one file, without its side files */
     bool plan_only;          /* for a check: the view shows no files */
     bool without_root;       /* the front makes its own views, through choice.h */
+    const Card *card;        /* for export; or NULL */
     VisitTimes *visit_times; /* for export; or NULL */
     /* The command's text before and after its sources, quoted for a shell, to print it again in recipe order. */
     const char *command_head, *command_tail;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "flow/recipe/recipe.h"
+#include "flow/view/card.h"
 #include "flow/view/view.h"
 
 /* All of it must outlive the view. */
@@ -11,6 +12,10 @@ typedef struct {
     bool shared, single_file;
     bool plan_only;    /* the tree holds no checkpoint */
     bool is_for_check; /* its mixes are for comparing the sources, and need not give their average */
+    const Card *card;  /* for export; or NULL */
+    /* Writes .avgfs/sources.json. */
+    Error *(*list_sources)(void *context, Text *text);
+    void *context;
 } ViewSetting;
 
 /* options are copied. Thread-safe. Any view but the session's own is given its id afterwards. */

@@ -1,6 +1,7 @@
 /* The files around the weights: the assets', then the template's, with config.json kept true. */
 #include "checkpoint/naming/files.h"
 #include "checkpoint/naming/keys.h"
+#include "flow/recipe/portable.h"
 #include "flow/view/view_private.h"
 
 #include <string.h>
@@ -87,12 +88,18 @@ static Error *add_file(View *view, Reading *reading, Tree *tree, const char *pat
     bool unties = is_config_to_untie(view, path);
     const Options *options = &view->recipe.options;
     bool may_rename = options->format || options->shard_size || options_has(options, OPTION_ASSETS);
-    if (!string_equal(path_base(path), "config.json") || (!dtype && !unties && !may_rename))
+    bool is_edited = string_equal(path_base(path), "config.json") && (dtype || unties || may_rename);
+    bool is_shortened = view->setting.card && string_matches(path_base(path), "*config.json model_index.json");
+    if (!is_edited && !is_shortened)
         return tree_add_copy(tree, path, bytes);
     AUTO(arena) Arena *scratch = arena_new();
     char *text;
     TRY(bytes_load(scratch, bytes, reading, MAX_JSON_BYTES, &text));
     Span config = {text, bytes->size};
+    if (is_shortened)
+        TRY_IN(card_shorten_paths(scratch, &config), "%s", bytes->name);
+    if (!is_edited)
+        return tree_add_text(tree, path, config.start, config.length);
     if (may_rename)
         TRY_IN(forget_absent_weights(scratch, tree, path, &config), "%s", bytes->name);
     if (dtype)
@@ -114,6 +121,8 @@ static Error *add_assets(View *view, Reading *reading, Tree *tree) {
 static const char *reason_to_hide(const View *view, const SideFile *file, bool has_new_tokenizer) {
     if (file->is_train_state && view->plan.hide_train_state)
         return "training state";
+    if (string_equal(file->path, PORTABLE_RECIPE))
+        return "the recipe of the template alone";
     /* A leftover tokenizer.json would win over the assets' vocab.txt. */
     if (has_new_tokenizer && name_is(path_base(file->path), NAME_TOKENIZER) && !strchr(file->path, '/') &&
         !string_matches(file->path, "tokenizer_config.json special_tokens_map.json"))

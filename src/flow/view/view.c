@@ -20,8 +20,10 @@ static Error *add_inspection(View *view) {
         TRY(add_live(view, LIVE_RECIPE, ".avgfs/recipe.json"));
         TRY(add_live(view, LIVE_TENSORS, ".avgfs/tensors.tsv"));
         TRY(add_live(view, LIVE_NON_FINITE, NON_FINITE_FILE));
+        TRY(add_live(view, LIVE_LOAD_PATH, ".avgfs/load-path"));
         TRY(tree_add_computed(view->files.tree, ".avgfs/tensors", view_tensor_files(view)));
     }
+    TRY(add_live(view, LIVE_SOURCES, ".avgfs/sources.json"));
     TRY(add_live(view, LIVE_STATS, ".avgfs/stats.json"));
     TRY(add_live(view, LIVE_ERRORS, ".avgfs/errors.log"));
     tree_unlist(view->files.tree, ".avgfs");
@@ -241,6 +243,10 @@ static Error *take_snapshot(void *context) {
         engine_add_log(view->setting.engine, &snapshot->text);
     } else if (snapshot->kind == LIVE_RECIPE) {
         return view_recipe_json(view, &snapshot->text);
+    } else if (snapshot->kind == LIVE_SOURCES) {
+        return view->setting.list_sources(view->setting.context, &snapshot->text);
+    } else if (snapshot->kind == LIVE_LOAD_PATH) {
+        text_format(&snapshot->text, "%s\n", *view->load_path ? view->load_path : ".");
     } else if (snapshot->kind == LIVE_TENSORS) {
         view_tensor_table(view, &snapshot->text);
     } else if (snapshot->kind == LIVE_NON_FINITE && view->non_finite) {
@@ -287,10 +293,11 @@ Error *view_stat(View *view, Node node, NodeInfo *info) {
     if (!tree_holds(view->files.tree, node))
         return error_new("no such file in the view");
     LiveKind kind = live_kind(view, node);
-    /* The log may name sources of views that the reader may not see. */
+    /* These two may name sources of views that the reader may not see. */
     *info = (NodeInfo){.is_folder = tree_is_folder(view->files.tree, node),
                        .is_live = kind != LIVE_KINDS,
-                       .is_private = view->is_private || (kind == LIVE_ERRORS && view->setting.shared),
+                       .is_private =
+                           view->is_private || ((kind == LIVE_ERRORS || kind == LIVE_SOURCES) && view->setting.shared),
                        .readers = view->folder_readers,
                        .link = tree_link(view->files.tree, node),
                        .parent = tree_parent(view->files.tree, node),

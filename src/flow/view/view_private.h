@@ -6,7 +6,17 @@
 
 #include <pthread.h>
 
-typedef enum { LIVE_STATS, LIVE_ERRORS, LIVE_RECIPE, LIVE_TENSORS, LIVE_LATEST, LIVE_NON_FINITE, LIVE_KINDS } LiveKind;
+typedef enum {
+    LIVE_STATS,
+    LIVE_ERRORS,
+    LIVE_RECIPE,
+    LIVE_TENSORS,
+    LIVE_LATEST,
+    LIVE_NON_FINITE,
+    LIVE_SOURCES,
+    LIVE_LOAD_PATH,
+    LIVE_KINDS
+} LiveKind;
 
 struct View {
     CountedTree files; /* its references are the view's */
@@ -46,6 +56,10 @@ void view_borrow(View *view, const Loan *loan);
 /* The checkpoint's own files. */
 MUST_USE Error *view_write_checkpoint(View *view, Reading *reading);
 MUST_USE Error *view_add_side_files(View *view, Reading *reading, Tree *tree, bool with_template_files);
+/* README.md and the portable recipe. */
+MUST_USE Error *card_add_files(View *view, Reading *reading);
+/* Replaces the absolute paths in a file of JSON settings. */
+MUST_USE Error *card_shorten_paths(Arena *arena, Span *settings);
 /* Applies the option non-finite to the plan's mixes, and lets their errors name the tensor and the source. */
 void view_watch_mixes(View *view);
 const MixWitness *view_witness(View *view);

@@ -165,6 +165,8 @@ Error *view_write_checkpoint(View *view, Reading *reading) {
         if (is_shown(model))
             TRY(write_model(&writer, model));
     }
+    if (view->setting.card)
+        TRY(card_add_files(view, reading));
     if (!writer.is_one_file || !view->setting.single_file)
         TRY(view_add_side_files(view, reading, writer.tree, !writer.is_one_file));
     /* Megatron would not load another format. */

@@ -28,6 +28,8 @@ typedef enum {
     FLAG_VIA,
     FLAG_FORCE,
     FLAG_PART,
+    FLAG_CARD,
+    FLAG_SCORES,
     FLAG_JSON,
     FLAG_HTML,
     FLAG_LAZY,

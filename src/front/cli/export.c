@@ -1,6 +1,9 @@
 #include "flow/export/export.h"
+#include "core/base/disk.h"
+#include "core/io/json.h"
 #include "front/cli/cli.h"
 
+#include <fcntl.h>
 #include <inttypes.h>
 #include <signal.h>
 #include <string.h>
@@ -55,11 +58,34 @@ static Error *run_until_stopped(const Invocation *invocation, Export export) {
     return NULL;
 }
 
+static Error *read_scores(Arena *arena, const char *path, Card *card) {
+    Text text = {.arena = arena};
+    const cJSON *root, *item;
+    TRY(disk_read(AT_FDCWD, path, &text));
+    TRY_IN(json_parse(arena, (Span){text_string(&text), text.length}, &root), "%s", path);
+    bool is_valid = cJSON_IsObject(root);
+    cJSON_ArrayForEach (item, root) {
+        is_valid &= cJSON_IsNumber(item);
+        VEC_PUSH(arena, &card->scores, (CardScore){item->string, item->valuedouble});
+    }
+    return is_valid ? NULL : error_new("%s: scores are a JSON object of numbers, such as {\"loss\": 3.5}", path);
+}
+
+static Error *ask_for_card(Invocation *invocation) {
+    const char *scores = invocation->flags[FLAG_SCORES];
+    if (!invocation->flags[FLAG_CARD])
+        return scores ? error_usage("--scores needs --card") : NULL;
+    Card *card = NEW(invocation->arena, Card);
+    invocation->request.card = card;
+    return scores ? read_scores(invocation->arena, scores, card) : NULL;
+}
+
 Error *command_export(Invocation *invocation) {
     Arena *arena = invocation->arena;
     Export export = {.force = invocation->flags[FLAG_FORCE]};
     if (invocation->flags[FLAG_PART])
         TRY(parse_part(arena, invocation->flags[FLAG_PART], &export));
+    TRY(ask_for_card(invocation));
     cli_offer_retyping(invocation);
     AUTO(session) Session *session = NULL;
     Error *error = export_open(arena, invocation->target, &invocation->request, &session, &export);

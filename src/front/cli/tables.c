@@ -35,6 +35,8 @@ static const FlagInfo flags[FLAG_COUNT] = {
                   "exec: mount, or write a temporary copy; auto uses memory where it cannot mount"},
     [FLAG_FORCE] = {0, EXPORT, "force", NULL, "export: replace an earlier export"},
     [FLAG_PART] = {0, EXPORT, "part", "I/N", "export: write share I of N, from 0; DEST appears when all are done"},
+    [FLAG_CARD] = {0, EXPORT, "card", NULL, "export: add a model card, and a recipe with no absolute path"},
+    [FLAG_SCORES] = {0, EXPORT, "scores", "FILE", "export: a JSON object of scores to list in the card"},
     [FLAG_JSON] = {0, PLAN | CHECK, "json", NULL, "plan: print the recipe; check: print the report as JSON"},
     [FLAG_HTML] = {0, CHECK, "html", "FILE", "check: also write the report as a web page"},
     [FLAG_LAZY] = {'z', UNMOUNT, "lazy", NULL, "unmount: detach at once, and let open files finish"},

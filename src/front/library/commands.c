@@ -33,6 +33,18 @@ avgfs_error *avgfs_recipe(const avgfs_view *view, char **json) {
     return guest_run(view, write_recipe, &(Task){.view = view, .text = json});
 }
 
+static Error *list_choices(Arena *scratch, void *context) {
+    const Task *task = context;
+    Text json = {.arena = scratch};
+    TRY(selection_list_json(task->view->choice.selection.set, &task->view->choice.options, &json));
+    return guest_give_string(text_string(&json), task->text);
+}
+
+avgfs_error *avgfs_choices(const avgfs_view *view, char **json) {
+    *json = NULL;
+    return guest_run(view, list_choices, &(Task){.view = view, .text = json});
+}
+
 static Error *check(Arena *scratch, void *context) {
     Task *task = context;
     Check report;

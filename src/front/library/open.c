@@ -6,11 +6,13 @@
 #include <unistd.h>
 
 static avgfs_option public_options[OPTION_COUNT];
+static char usual_values[OPTION_COUNT][LONGEST_DEFAULT];
 
 static void describe_options(void) {
     for (OptionId id = 0; id < OPTION_COUNT; id++) {
         const OptionInfo *info = option_info(id);
-        public_options[id] = (avgfs_option){info->name, info->argument, info->help, info->flags & OPTION_REPEATS};
+        public_options[id] = (avgfs_option){info->name, info->argument, info->help, info->flags & OPTION_REPEATS,
+                                            option_spell_default(id, usual_values[id])};
     }
 }
 

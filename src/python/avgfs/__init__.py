@@ -8,5 +8,7 @@ from ._errors import Error, Refused, UsageError
 from ._loading import Unmatched
 from ._slices import Slice
 from ._view import View, open
+from .search.api import sweep
+from .search.ranking import Ranking, Result
 
-__all__ = ["Error", "Refused", "Slice", "Unmatched", "UsageError", "View", "open"]
+__all__ = ["Error", "Ranking", "Refused", "Result", "Slice", "Unmatched", "UsageError", "View", "open", "sweep"]

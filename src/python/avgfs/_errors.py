@@ -32,6 +32,7 @@ class Option(NamedTuple):
 
     argument: str | None
     repeats: bool
+    usual: str | None = None
 
 
 def _literal(word: str) -> str:

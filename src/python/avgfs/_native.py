@@ -23,7 +23,13 @@ T = TypeVar("T")
 
 
 class _Option(ctypes.Structure):
-    _fields_ = (("name", c_char_p), ("argument", c_char_p), ("help", c_char_p), ("repeats", c_bool))
+    _fields_ = (
+        ("name", c_char_p),
+        ("argument", c_char_p),
+        ("help", c_char_p),
+        ("repeats", c_bool),
+        ("usual", c_char_p),
+    )
 
 
 class _Source(ctypes.Structure):
@@ -70,6 +76,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "plain_name": (c_void_p, c_char_p, _OUT),
     "read": (c_void_p, c_void_p, POINTER(_Request), c_size_t, _STOP),
     "recipe": (c_void_p, c_void_p, _OUT),
+    "choices": (c_void_p, c_void_p, _OUT),
     "check": (c_void_p, c_void_p, _STOP, _OUT),
     "export": (c_void_p, c_void_p, c_char_p, c_bool, _STOP, _OUT),
 }
@@ -104,7 +111,10 @@ def _each(function: Callable[..., Any], *arguments: object) -> Iterator[Any]:
 @functools.cache
 def options() -> Mapping[str, Option]:
     rows = (row.contents for row in _each(library().avgfs_option_at))
-    return {_text(row.name): Option(row.argument and _text(row.argument), row.repeats) for row in rows}
+    return {
+        _text(row.name): Option(row.argument and _text(row.argument), row.repeats, row.usual and _text(row.usual))
+        for row in rows
+    }
 
 
 def _check(error: int | None) -> None:
@@ -268,6 +278,9 @@ class Handle:
 
     def recipe(self) -> str:
         return _interruptibly(lambda _: _take_text(library().avgfs_recipe, self._pointer))
+
+    def choices(self) -> str:
+        return _interruptibly(lambda _: _take_text(library().avgfs_choices, self._pointer))
 
     def check(self) -> str:
         return _interruptibly(lambda stop: _take_text(library().avgfs_check, self._pointer, stop))

@@ -1,0 +1,174 @@
+/* What export --card adds to a folder: a recipe that travels, and a section of README.md that says how it was made. */
+#include "checkpoint/naming/steps.h"
+#include "flow/recipe/portable.h"
+#include "flow/view/front_matter.h"
+#include "flow/view/view_private.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#define README "README.md"
+#define SECTION_START "<!-- avgfs: start -->\n"
+#define SECTION_END "<!-- avgfs: end -->\n"
+enum { DEEPEST_SETTING = 8 };
+
+/* Inside backticks all is text, but for a backtick and a table's bar. */
+static void add_code(Text *text, const char *untrusted) {
+    Text safe = {.arena = text->arena};
+    text_escaped(&safe, untrusted);
+    text_add(text, "`");
+    for (const char *at = text_string(&safe); *at; at++) {
+        if (*at == '|' || *at == '`')
+            text_add(text, *at == '|' ? "\\|" : "'");
+        else
+            text_append(text, at, 1);
+    }
+    text_add(text, "`");
+}
+
+static const char *name_of(const PortablePaths *paths, const char *path) {
+    FOR_EACH (each, *paths) {
+        if (string_equal(each->path, path))
+            return each->name;
+    }
+    return path;
+}
+
+static void add_method(Text *text, const Recipe *recipe, const PortablePaths *paths) {
+    OptionId method;
+    AUTO(error) Error *absent = option_find("method", &method);
+    bool is_named = !absent && options_has(&recipe->options, method);
+    text_add(text, "The checkpoints below were merged with avgfs. The method is ");
+    add_code(text, is_named ? recipe->options.given[method].items[0] : "linear");
+    text_add(text, is_named ? "" : ", a weighted average");
+    const char *separator = ", with ";
+    for (OptionId id = 0; id < OPTION_COUNT; id++) {
+        const OptionInfo *info = option_info(id);
+        if (info->flags & (OPTION_SELECTS | OPTION_MOUNT_WIDE) || (!absent && id == method))
+            continue;
+        FOR_EACH (value, recipe->options.given[id]) {
+            if (string_equal(*value, option_default(text->arena, id)))
+                continue;
+            const char *shown =
+                info->flags & OPTION_NAMES_FILE || string_equal(info->name, "base") ? name_of(paths, *value) : *value;
+            text_add(text, separator);
+            add_code(text, arena_format(text->arena, "%s %s", info->name, shown));
+            separator = ", ";
+        }
+    }
+    text_add(text, ".\n\n");
+}
+
+static void add_sources(Text *text, const Recipe *recipe, const PortablePaths *paths) {
+    text_add(text, "| Source | Step | Weight |\n|---|---:|---:|\n");
+    FOR_EACH (ingredient, recipe->ingredients) {
+        const Candidate *candidate = &ingredient->candidate;
+        text_add(text, "| ");
+        add_code(text, name_of(paths, candidate->source->catalog->path));
+        text_format(text, " | %s | %.6g |\n",
+                    candidate->step == NO_STEP ? "" : arena_format(text->arena, "%" PRId64, candidate->step),
+                    ingredient->weight / recipe->divisor);
+    }
+}
+
+static void add_section(Text *text, const View *view, const PortablePaths *paths) {
+    text_add(text, SECTION_START "## How this model was made\n\n");
+    add_method(text, &view->recipe, paths);
+    add_sources(text, &view->recipe, paths);
+    text_add(text, view->setting.card->scores.count ? "\n| Metric | Score |\n|---|---:|\n" : "");
+    FOR_EACH (score, view->setting.card->scores) {
+        text_add(text, "| ");
+        add_code(text, score->name);
+        text_format(text, " | %.8g |\n", score->value);
+    }
+    bool has_local = false;
+    FOR_EACH (path, *paths)
+        has_local |= !path->hub_id;
+    text_format(text, "\nTo make it again%s:\n\n    avgfs export %s" PORTABLE_RECIPE " again\n" SECTION_END,
+                has_local ? ", from a FOLDER that holds the sources" : "", has_local ? "--sources-in FOLDER " : "");
+}
+
+static Error *read_own_readme(const View *view, Reading *reading, Arena *arena, const char **readme) {
+    const Catalog *catalogs[] = {view->plan.template, view->setting.assets};
+    *readme = "";
+    for (size_t i = 0; i < COUNT_OF(catalogs); i++) {
+        FOR_EACH (file, catalogs[i]->side_files) {
+            char *text;
+            if (!string_equal(file->path, README))
+                continue;
+            TRY(bytes_load(arena, file->bytes, reading, MAX_JSON_BYTES, &text));
+            if (strlen(text) != file->bytes->size)
+                return error_new("%s: is not in UTF-8", file->bytes->name);
+            *readme = text;
+        }
+    }
+    return NULL;
+}
+
+/* The section of a source that was itself exported with a card tells of that source, and goes. */
+static void add_body(Text *text, const char *body) {
+    const char *start = strstr(body, SECTION_START), *end = start ? strstr(start, SECTION_END) : NULL;
+    text_append(text, body, end ? (size_t)(start - body) : strlen(body));
+    text_add(text, end ? end + strlen(SECTION_END) : "");
+    while (!string_ends(text->data, "\n\n"))
+        text_add(text, "\n");
+}
+
+Error *card_add_files(View *view, Reading *reading) {
+    Arena *arena = view->arena;
+    Text recipe = {.arena = arena}, text = {.arena = arena};
+    const char *portable, *readme, *body, *tag = "merge";
+    PortablePaths paths;
+    TRY(view_recipe_json(view, &recipe));
+    TRY(portable_recipe(arena, recipe.data, &portable, &paths));
+    TRY(tree_add_text(view->files.tree, PORTABLE_RECIPE, portable, strlen(portable)));
+
+    Strings hub_ids = {0};
+    FOR_EACH (path, paths) {
+        bool is_asset = false;
+        FOR_EACH (asset, view->recipe.options.given[OPTION_ASSETS])
+            is_asset |= string_equal(*asset, path->path);
+        if (path->hub_id && !is_asset)
+            VEC_PUSH(arena, &hub_ids, path->hub_id);
+    }
+    TRY(read_own_readme(view, reading, arena, &readme));
+    TRY_IN(front_matter_extend(&text, readme, hub_ids, (Strings){&tag, 1, 1}, &body), "the template's " README);
+    add_body(&text, body);
+    add_section(&text, view, &paths);
+    return tree_add_text(view->files.tree, README, text.data, text.length);
+}
+
+typedef struct {
+    Text *text;
+    const char **copied; /* how far the original has gone into text */
+    unsigned depth;
+} Shortening;
+
+static Error *shorten_member(void *context, const char *key, Span value) {
+    Shortening *shortening = context;
+    Arena *arena = shortening->text->arena;
+    if (*value.start == '{' && shortening->depth < DEEPEST_SETTING) {
+        Shortening inner = {shortening->text, shortening->copied, shortening->depth + 1};
+        return json_each_member(arena, value, shorten_member, &inner);
+    }
+    if (!string_starts(value.start, "\"/") || !string_matches(key, "*_path *_file *_dir *_checkpoint"))
+        return NULL;
+    const cJSON *string;
+    TRY(json_parse(arena, value, &string));
+    PortablePath path = portable_path(arena, path_absolute(arena, string->valuestring));
+    text_append(shortening->text, *shortening->copied, (size_t)(value.start - *shortening->copied));
+    json_quote(shortening->text, path.hub_id ? path.hub_id : path.name);
+    *shortening->copied = value.start + value.length;
+    return NULL;
+}
+
+Error *card_shorten_paths(Arena *arena, Span *settings) {
+    Text text = {.arena = arena};
+    const char *copied = settings->start;
+    if (!strstr(copied, "\"/"))
+        return NULL;
+    TRY(json_each_member(arena, *settings, shorten_member, &(Shortening){&text, &copied, 0}));
+    text_append(&text, copied, (size_t)(settings->start + settings->length - copied));
+    *settings = (Span){text.data, text.length};
+    return NULL;
+}

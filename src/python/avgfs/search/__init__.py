@@ -1,0 +1,1 @@
+"""Choosing among candidate averages: the one search behind avgfs-sweep and avgfs.sweep."""
