@@ -168,6 +168,20 @@ def test_a_plain_tensor_is_the_lowest_ranks(verl, mount):
     assert load_file(mount(verl / "global_step_20") / "model.safetensors")["mean"] == 1
 
 
+def test_ranks_with_nothing_sharded_must_be_copies(tmp_path, mount, refused):
+    def save(rank, weight):
+        state = {"weight": torch.full((3, 2), weight), "running_mean": torch.full((3,), float(rank))}
+        torch.save(state, tmp_path / f"model_world_size_3_rank_{rank}.pt")
+
+    for rank in range(3):
+        save(rank, 1.0)
+    assert_same(
+        load_file(mount(tmp_path) / "model.safetensors"), {"weight": torch.ones(3, 2), "running_mean": torch.zeros(3)}
+    )
+    save(2, 2.0)
+    refused(tmp_path, says=["rank_0.pt", "rank_2.pt", '"weight"'])
+
+
 def test_what_cannot_be_joined_is_refused(saves, verl, refused):
     refused(saves / "partial/global_step_10", says=["Partial", '"sum"', "rank_0.pt"])
     refused("--keep=*", rank_file(verl, 0), says=["one FSDP rank's part", "Name the folder"])

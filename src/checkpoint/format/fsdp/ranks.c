@@ -1,6 +1,10 @@
 /* Gathers each tensor's shards from the ranks' files. There may be hundreds, so one pickle is in memory at a time. */
 #include "checkpoint/format/fsdp/fsdp_private.h"
 
+#include <string.h>
+
+enum { COMPARED_BYTES = 4096 };
+
 typedef struct {
     const char *name;
     Spread spread;
@@ -93,6 +97,37 @@ static Error *add_tensor(Scan *scan, const Gathered *tensor, Model *model) {
     return catalog_add_entry(scan->catalog, model, entry);
 }
 
+/* NULL if any tensor says how it is sharded. */
+static const Gathered *largest_if_all_are_plain(const Gathering *all) {
+    const Gathered *largest = NULL;
+    FOR_EACH (each, all->tensors) {
+        const Gathered *tensor = *each;
+        if (tensor->spread.kind == SPREAD_MESH || tensor->spread.kind == SPREAD_BOXES)
+            return NULL;
+        if (tensor->spread.kind == SPREAD_WHOLE && dtype_is_averaged(tensor->spread.dtype) &&
+            (!largest || tensor->shards.items[0].local->size > largest->shards.items[0].local->size))
+            largest = tensor;
+    }
+    return largest;
+}
+
+/* Where nothing is sharded, the first rank stands for all only if they are copies. Buffers may differ even then. */
+static Error *check_replicas(const Gathering *all) {
+    const Gathered *tensor = largest_if_all_are_plain(all);
+    uint8_t first[COMPARED_BYTES], other[COMPARED_BYTES];
+    for (size_t rank = 0; tensor && tensor->shards.count > 1 && rank < tensor->shards.count; rank++) {
+        const Shard *shard = &tensor->shards.items[rank];
+        size_t length = min_u64(shard->local->size, COMPARED_BYTES);
+        TRY(tensor_read(shard->local, all->scan->reading, NULL, 0, length, rank ? other : first));
+        if (rank && memcmp(first, other, length) != 0)
+            return error_new("%s and %s hold different values of \"%s\", and do not say how the ranks' parts fit "
+                             "together\nSave with SHARDED_STATE_DICT or FULL_STATE_DICT.",
+                             store_name(all->scan->store, all->scratch, all->paths->items[0]), shard->file_name,
+                             tensor->name);
+    }
+    return NULL;
+}
+
 Error *fsdp_read_ranks(Scan *scan, const Strings *paths, Model *model) {
     AUTO(arena) Arena *scratch = arena_new();
     Gathering all = {.scan = scan, .scratch = scratch, .paths = paths};
@@ -102,5 +137,5 @@ Error *fsdp_read_ranks(Scan *scan, const Strings *paths, Model *model) {
     FOR_EACH (tensor, all.tensors)
         TRY_IN(add_tensor(scan, *tensor, model), "%s: tensor \"%s\"",
                store_name(scan->store, scratch, path_folder(scratch, paths->items[0])), (*tensor)->name);
-    return NULL;
+    return check_replicas(&all);
 }
