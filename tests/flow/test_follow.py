@@ -97,7 +97,7 @@ def test_a_window_that_cannot_be_averaged_is_logged_and_the_last_good_one_stays(
     write_run(tmp_path, STATES[:2])
     view = mount("--follow", "--last=2", tmp_path)
     write_run(tmp_path, [{name: tensor[:1] for name, tensor in STATES[2].items()}], [300])
-    assert wait_until(lambda: "differ in shape" in view.errors())
+    assert wait_until(lambda: "more rows in some sources" in view.errors())
     assert view.steps(latest(view)) == [100, 200]
 
 

@@ -59,9 +59,9 @@ def test_a_pickled_optimiser_still_belongs_to_its_model(tmp_path, mount):
     assert_same(shown["opt"].state_dict()["state"], saves[-1]["opt"].state_dict()["state"])
 
 
-def test_weights_under_an_unusual_key_lead_to_root(tmp_path, mount, refused):
+def test_weights_under_an_unusual_key_lead_to_root(tmp_path, mount):
     paths = save_all(tmp_path, [{"model": STATES[0]}, {"net": STATES[1]}, {"net": STATES[2]}])
-    refused(*paths, says=["no tensor name in common", "--root"])
+    assert_same(load_any(mount(*paths))["net"], average_states(STATES))
     assert "--root net" in mount("--bare", *paths[1:]).stderr
     assert_same(load(mount("--root=model", "--root=net", "--format=safetensors", *paths)), average_states(STATES))
 
