@@ -81,7 +81,8 @@ static bool match_plans(Loan *loan) {
 }
 
 static bool match_files(Loan *loan, const VFile *own, const VFile *shared) {
-    bool same = own->extents.count == shared->extents.count && own->checksums.count == shared->checksums.count &&
+    bool same = own->extents.count == shared->extents.count && own->shows_checksums == shared->shows_checksums &&
+                own->checksums.count == shared->checksums.count &&
                 same_bytes(own->checksums.items, shared->checksums.items, own->checksums.count * sizeof(LateChecksum));
     for (size_t i = 0; same && i < own->extents.count; i++) {
         const Extent *a = &own->extents.items[i], *b = &shared->extents.items[i];
