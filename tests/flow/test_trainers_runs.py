@@ -244,3 +244,65 @@ def test_a_universal_copy_of_a_deepspeed_tag():
     for name in ("global_step1", "global_step2", "global_step2_universal"):
         put(f"run/{name}/model.safetensors", marked(len(name)))
     assert selected("run")[1] == selected("run/global_step*")[1] == [1, 2]
+
+
+def test_guided_diffusion():
+    for step in (0, 10000, 20000):
+        put(f"run/model{step:06}.pt", marked(step))
+        put(f"run/opt{step:06}.pt", OPTIMISER)
+        put(f"run/ema_0.999_{step:06}.pt", marked(step + 3))
+        put(f"run/ema_0.9999_{step:06}.pt", marked(step + 4))
+    expected = [[extra, 10000 + extra, 20000 + extra] for extra in (0, 3, 4)]
+    assert sorted(advised(refusal("run", says="two series"))) == expected
+    assert sorted(advised(refusal("run/ema*", says="two series"))) == expected[1:]
+
+
+def test_hifi_gan():
+    put("run/config.json", {})
+    put("run/logs/events.out.tfevents.1", "")
+    for step in (5000, 10000, 15000):
+        put(f"run/g_{step:08}", {"generator": marked(step)})
+    assert selected("--last=2", "run") == ([10000, 15000],) * 2
+    for step in (5000, 10000, 15000):
+        put(f"run/do_{step:08}", {"mpd": marked(-step), "optim_g": OPTIMISER, "steps": step, "epoch": 1})
+    assert advised(refusal("run", says="two series")) == [[-5000, -10000, -15000], [5000, 10000, 15000]]
+
+
+@pytest.mark.parametrize("pattern", ["checkpoints/checkpoint_epoch_{:05}.pyth", "model_{}.dat", "snapshot_iter_{}"])
+def test_a_series_is_known_by_its_content_whatever_its_extension(pattern):
+    for step in (8, 9, 10):
+        path = put(f"run/{pattern.format(step)}", marked(step))
+        put(path.with_name(f"sample_{step}.png"), "no checkpoint")
+        put(path.with_name(f"adam_{step}.dat"), OPTIMISER)
+    assert marks("--last=2", "run") == [9, 10]
+
+
+def test_numbered_parts_of_one_model_are_no_series():
+    for layer in range(3):
+        put(f"model/layer_{layer}.dat", marked(layer))
+    refusal("model", says="holds no finished checkpoint")
+
+
+def test_cycle_gan():
+    networks = {"D_A": -1, "D_B": -100, "G_A": 1, "G_B": 100}
+    for name, epoch in {"5": 5, "10": 10, "latest": 10}.items():
+        for network, sign in networks.items():
+            put(f"run/{name}_net_{network}.pth", marked(sign * epoch))
+    assert advised(refusal("run", says="two series")) == [[5 * sign, 10 * sign] for sign in networks.values()]
+    assert marks("--last=1", "run/*_net_G_A.pth") == [10]
+    refusal("--last=1", *sorted(glob.glob("run/*_net_G_A.pth")), says="which of")
+
+
+def test_nnu_net():
+    for name, epoch in {"best": 70, "latest": 50}.items():
+        state = {"network_weights": marked(epoch), "optimizer_state": OPTIMISER, "current_epoch": epoch}
+        put(f"fold_0/checkpoint_{name}.pth", state | {"trainer_name": "nnUNetTrainer"})
+    put("fold_0/debug.json", {})
+    assert selected("fold_0") == ([50, 70],) * 2
+
+
+def test_ultralytics():
+    for name, epoch in {"epoch0": 0, "epoch10": 10, "epoch20": 20, "best": 10, "last": 25}.items():
+        put(f"train/weights/{name}.pt", {"epoch": epoch, "model": None, "ema": marked(epoch), "optimizer": OPTIMISER})
+    put("train/args.yaml", "save_period: 10")
+    assert selected("train") == selected("train/weights") == ([0, 10, 20, 25],) * 2

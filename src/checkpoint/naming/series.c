@@ -62,7 +62,9 @@ const char *name_masked(Arena *arena, const char *name, NameMask mask) {
     for (NameNumber number = {0}; name_next_number(name, &number);) {
         is_past_lead |= number.kind == NUMBER_COUNTER;
         bool is_rank = number.kind == NUMBER_RANK;
-        if (mask == MASK_RANKS ? is_rank : is_past_lead && !is_rank && number.kind != NUMBER_VARIANT) {
+        bool stays =
+            is_rank || number.kind == NUMBER_VARIANT || (mask == MASK_WHOLE_NUMBERS && number.value == NO_STEP);
+        if (mask == MASK_RANKS ? is_rank : is_past_lead && !stays) {
             text_format(&text, "%.*s%c", (int)(number.start - copied), copied, ANY_NUMBER);
             copied = number.end;
         }

@@ -26,6 +26,7 @@ typedef enum {
     MASK_SERIES,   /* all but seeds, versions and ranks */
     MASK_COUNTERS, /* the same, from the first counter on */
     MASK_RANKS,
+    MASK_WHOLE_NUMBERS, /* as the first, but fractions stay */
 } NameMask;
 
 /* The name with some of its numbers replaced by ANY_NUMBER. */

@@ -12,8 +12,8 @@
 enum { LONGEST_STEP = 18, LONGEST_NUMBER = 9 };
 
 /* In both tables the first that is found counts. */
-static const char *const step_keys[] = {"global_step", "global_steps", "iteration",   "step", "steps",
-                                        "iter_num",    "iter",         "num_updates", "epoch"};
+static const char *const step_keys[] = {"global_step", "global_steps", "iteration",   "step",  "steps",
+                                        "iter_num",    "iter",         "num_updates", "epoch", "current_epoch"};
 
 static const ProgressKey progress_keys[] = {
     {"global_step", NULL},

@@ -7,6 +7,7 @@
 #include "core/base/map.h"
 #include "flow/source/hub.h"
 #include "flow/source/run_private.h"
+#include "flow/source/save_private.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -15,6 +16,8 @@
 
 /* So many of a series of folders are looked into before the rest are taken to be like them. */
 enum { LOOKED_INTO = 3 };
+/* Series of files that are opened although their names are not those of checkpoints. */
+enum { UNKNOWN_SERIES = 8 };
 
 typedef struct {
     Arena *arena;
@@ -210,6 +213,83 @@ static void list_members(Arena *arena, Folder *folder, bool has_model, const cha
     }
 }
 
+static Error *holds_weights(const char *path, StoreRules rules, bool *holds) {
+    AUTO(arena) Arena *scratch = arena_new();
+    AUTO(reading) Reading *reading = reading_new(NULL);
+    if (!reading)
+        return error_no_memory();
+    Catalog *catalog;
+    AUTO(error) Error *error = catalog_read(scratch, path, rules, reading, &catalog);
+    *holds = false;
+    for (size_t i = 0; !error && i < catalog->models.count; i++) {
+        FOR_EACH (entry, catalog->models.items[i]->entries)
+            *holds |= entry->tensor && entry_may_be_weight(entry);
+    }
+    return error && error_is_from_system(error) && error_number(error) != ENOENT && error_number(error) != EACCES
+               ? STEAL(error)
+               : NULL;
+}
+
+static bool is_numbered_file_of_unknown_kind(const StoreItem *item) {
+    NamePlace place = name_place(item->name);
+    return !item->is_folder && item->name[0] != '.' && !name_may_be_checkpoint(item->name) &&
+           !name_is(item->name, NAME_ARRAYS) && (place.unit != UNIT_NONE || place.bare_count) && place.rank == NO_STEP;
+}
+
+/* "layer_0" to "layer_11" are rather the parts of one model. */
+static bool merely_enumerates(const Listing *series) {
+    FOR_EACH (item, *series) {
+        for (NameNumber number = {0}; name_next_number(item->name, &number);) {
+            if (number.kind == NUMBER_COUNTER || number.kind == NUMBER_DATE || number.value > (int64_t)series->count)
+                return false;
+        }
+    }
+    return true;
+}
+
+/* HiFi-GAN's "g_00005000" has no extension, and other trainers invent one. Taken as one checkpoint, their folder would
+ * be shown with nothing averaged. */
+static Error *list_members_by_content(Arena *arena, Folder *folder, StoreRules rules, RunFolder *run) {
+    Map by_series = {0};
+    VEC(Listing *) all = {0};
+    FOR_EACH (item, folder->listing) {
+        if (!is_numbered_file_of_unknown_kind(item))
+            continue;
+        const char *key = name_masked(folder->arena, item->name, MASK_SERIES);
+        Listing *series = map_get(&by_series, key);
+        if (!series)
+            map_put(folder->arena, &by_series, key, series = NEW(folder->arena, Listing));
+        VEC_PUSH(folder->arena, series, *item);
+        if (series->count == 2 && all.count < UNKNOWN_SERIES)
+            VEC_PUSH(folder->arena, &all, series);
+    }
+    FOR_EACH (series, all) {
+        if (merely_enumerates(*series))
+            continue;
+        bool is_weights = false;
+        for (size_t i = 0; i < min_u64((*series)->count, LOOKED_INTO) && !is_weights; i++)
+            TRY(holds_weights(path_join(folder->arena, folder->path, (*series)->items[i].name), rules, &is_weights));
+        for (size_t i = 0; is_weights && i < (*series)->count; i++)
+            VEC_PUSH(arena, &run->members, (*series)->items[i]);
+        run->is_run |= is_weights;
+    }
+    return NULL;
+}
+
+/* As Ultralytics' "weights". Any other lone folder is the one checkpoint so far. */
+static Error *enter_lone_run(Arena *arena, const Folder *folder, StoreRules rules, RunFolder *run) {
+    const StoreItem *lone = run->members.items;
+    if (run->members.count != 1 || !lone->is_folder || lone->is_link || name_place(lone->name).step != NO_STEP)
+        return NULL;
+    RunFolder inner;
+    TRY(run_inspect(arena, path_join(folder->arena, folder->path, lone->name), rules, false, &inner));
+    if (inner.is_run) {
+        inner.inside = path_join(arena, lone->name, inner.inside);
+        *run = inner;
+    }
+    return NULL;
+}
+
 Error *run_inspect(Arena *arena, const char *path, StoreRules rules, bool stands_alone, RunFolder *run) {
     AUTO(arena) Arena *scratch = arena_new();
     Folder folder = {.arena = scratch, .path = path};
@@ -248,7 +328,10 @@ Error *run_inspect(Arena *arena, const char *path, StoreRules rules, bool stands
     run->listing = folder.listing;
     if (run->is_run)
         list_members(arena, &folder, has_model, tracker, run);
-    return NULL;
+    if (stands_alone && !has_model && !run->members.count && name_step(path_base(path)) == NO_STEP &&
+        !holds_parts_of_one_model(&folder.listing))
+        return list_members_by_content(arena, &folder, rules, run);
+    return enter_lone_run(arena, &folder, rules, run);
 }
 
 bool run_looks_like_checkpoint(const char *path, StoreRules rules) {

@@ -1,4 +1,5 @@
 /* Splitting a folder's checkpoints into series, and finding the order in which each was saved. */
+#include "checkpoint/naming/files.h"
 #include "flow/source/find_private.h"
 
 #include <stdlib.h>
@@ -32,19 +33,22 @@ static size_t count_repeats(Arena *arena, const Members *members) {
     return twice.count;
 }
 
-/* "lr1_step100" and "lr2_step100" look alike, but where steps repeat, the numbers before them tell two runs apart. */
+/* "lr1_step100" and "lr2_step100" look alike, but where steps repeat, the numbers before them tell two runs apart. So
+ * does the decay in "ema_0.999_100", though other names with a bare number may well be a soup. */
 static SeriesList split_by_lead(Arena *arena, Series *series) {
-    const NamePlace *place = &series->members.items[0]->place;
+    const Member *first = series->members.items[0];
+    NameMask mask = first->place.unit == UNIT_NONE ? MASK_WHOLE_NUMBERS : MASK_COUNTERS;
     SeriesList parts = {0};
-    if (place->unit != UNIT_NONE && count_repeats(arena, &series->members) >= 2)
-        parts = split(arena, &series->members, MASK_COUNTERS);
+    if ((first->place.unit != UNIT_NONE || name_has_word(first->name, "ema")) &&
+        count_repeats(arena, &series->members) >= 2)
+        parts = split(arena, &series->members, mask);
     size_t long_ones = 0;
     FOR_EACH (part, parts)
         long_ones += (*part)->members.count > 1;
     if (long_ones < 2)
         return (SeriesList){arena_copy(arena, (Series *[]){series}, sizeof(Series *)), 1, 1};
     FOR_EACH (member, series->members)
-        (*member)->series = name_masked(arena, (*member)->name, MASK_COUNTERS);
+        (*member)->series = name_masked(arena, (*member)->name, mask);
     return parts;
 }
 
