@@ -12,6 +12,7 @@ import zipfile
 from pathlib import Path
 
 import flax.serialization
+import numcodecs
 import numpy as np
 import orbax.checkpoint as ocp
 import safetensors.torch
@@ -20,6 +21,7 @@ import torch
 import yaml
 
 import dcp_checkpoints
+import fsdp_ranks
 import gguf_files
 import parallel_runs
 import zarr_stores as stores
@@ -141,6 +143,9 @@ def zarr_seeds(scratch):
         yield bundle(stores.write_v2(next(scratch), array.astype(">i2"), (4, 4), compressor={"id": compressor}))
     for version in (2, 3):
         yield bundle(stores.write_group(next(scratch), {"a/b": array}, version, attributes={"step": 1}))
+    checksums = [numcodecs.Adler32(), numcodecs.Fletcher32()]
+    for compressor in (numcodecs.BZ2(), numcodecs.LZMA(preset=0)):
+        yield bundle(stores.write_group(next(scratch), {"a": array}, 2, 5, filters=checksums, compressors=compressor))
     yield bundle(stores.write_megatron(next(scratch), {"model.weight": array[:4]}, 1))
 
 
@@ -156,6 +161,27 @@ def deepspeed_seeds(scratch):
         yield bundle(parallel_runs.save_zero(next(scratch), groups, stage=stage, frozen={"f": torch.ones(3)}))
     model = parallel_runs.random_model(hidden=4, layers=1, vocabulary=2)
     yield bundle(parallel_runs.save_pipeline(next(scratch), model, tp=1, state={"torch_rng_state": ...}))
+
+
+def fsdp_seeds(scratch):
+    for shard in (fsdp_ranks.as_dtensor, fsdp_ranks.as_sharded_tensor, lambda tensor, world: tensor):
+        folder = next(scratch)
+        fsdp_ranks.save_ranks(folder / "actor", random_state(0, shapes=SHAPES), 2, shard)
+        (folder / "actor/huggingface").mkdir()
+        (folder / "actor/huggingface/config.json").write_text("{}")
+        yield bundle(folder)
+
+
+def numpy_seeds(scratch):
+    arrays = {"a/w": np.ones((2, 3), ">f4", order="F"), "step": np.array(5), "opt/m": np.ones(2, "c8")}
+    arrays |= {"text": np.array(["é"]), "record": np.zeros(1, [("a", "f2")]), "short": np.zeros(2, "V2")}
+    for array in arrays.values():
+        np.save(file := io.BytesIO(), array)
+        yield file.getvalue()
+    for save in (np.savez, np.savez_compressed):
+        for names in (list(arrays), ["a/w", "step"]):
+            save(file := io.BytesIO(), **{name: arrays[name] for name in names})
+            yield file.getvalue()
 
 
 def yaml_seeds(scratch):

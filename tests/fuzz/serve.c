@@ -77,7 +77,8 @@ void fuzz_serve(const Input *input, const Catalog *catalog, const Options *optio
 
 void fuzz_serve_formats(const Input *input, const Catalog *catalog) {
     static const char *const paths[] = {"@format:safetensors", "@format:torch@dtype:bf16", "@format:zarr2",
-                                        "@format:zarr3",       "@bare@ints:mean",          "@train-state:hide"};
+                                        "@format:zarr3",       "@bare@ints:mean",          "@train-state:hide",
+                                        "@format:npz"};
     Options options = {0};
     fuzz_serve(input, catalog, &options);
     require(!options_from_path(input->arena, paths[input->text.length % COUNT_OF(paths)], &options));

@@ -15,7 +15,7 @@ static Scan start_scan(const Input *input, Store *store) {
     return (Scan){catalog_new(input->arena, "/input"), input->arena, store, input->reading};
 }
 
-/* Safetensors and torch files, told apart by content as in a mount. */
+/* Files, told apart by content as in a mount. */
 static Error *fuzz_file(const Input *input) {
     Scan scan = start_scan(input, store_for_archive(input->arena, "input"));
     scan.catalog->file_name = "input";
@@ -44,7 +44,7 @@ static Error *fuzz_gguf(const Input *input) {
     return NULL;
 }
 
-/* Zarr, DCP and DeepSpeed. */
+/* Zarr, DCP, DeepSpeed and FSDP. */
 static Error *fuzz_folder(const Input *input) {
     Store *store;
     Listing listing;
@@ -189,9 +189,9 @@ static Error *run_target(void *input) {
     static const struct {
         const char *names;
         Error *(*run)(const Input *input);
-    } targets[] = {{"safetensors torch flax", fuzz_file},
+    } targets[] = {{"safetensors torch flax numpy", fuzz_file},
                    {"gguf", fuzz_gguf},
-                   {"zarr dcp deepspeed", fuzz_folder},
+                   {"zarr dcp deepspeed fsdp", fuzz_folder},
                    {"orbax", fuzz_orbax},
                    {"pickle", fuzz_pickle},
                    {"zip", fuzz_zip},
