@@ -59,8 +59,8 @@ void fuzz_serve(const Input *input, const Catalog *catalog, const Options *optio
     SourceSet set = {.arena = input->arena};
     Selection selection = {.set = &set};
     for (size_t i = 0; i < 2; i++) {
-        Source *source = NEW(input->arena, Source);
-        *source = (Source){.references = 1, .arena = input->arena, .catalog = catalog};
+        Source *source = source_new(input->arena);
+        source->catalog = catalog;
         VEC_PUSH(input->arena, &selection.chosen,
                  (Candidate){.source = source, .label = "input", .step = (int64_t)i, .typed_at = i});
     }

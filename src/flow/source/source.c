@@ -25,10 +25,26 @@ static Error *read_source(void *context) {
     return NULL;
 }
 
+static void free_digests(void *object) {
+    const Source *source = object;
+    for (Digest *digest = source->digests, *earlier; digest; digest = earlier) {
+        earlier = digest->earlier;
+        free(digest);
+    }
+}
+
+Source *source_new(Arena *arena) {
+    Source *source = NEW(arena, Source);
+    *source = (Source){.references = 1, .arena = arena};
+    arena_defer(arena, free_digests, source);
+    return source;
+}
+
 Error *source_open(const char *path, StoreRules rules, Cache *cache, Source **source) {
-    Arena *arena = arena_new();
-    AUTO(source) Source *opened = NEW(arena, Source);
-    *opened = (Source){.references = 1, .arena = arena, .avoid = rules.avoid};
+    AUTO(arena) Arena *arena = arena_new();
+    AUTO(source) Source *opened = source_new(arena);
+    arena = NULL;
+    opened->avoid = rules.avoid;
     AUTO(reading) Reading *reading = reading_new(cache);
     if (!reading)
         return error_no_memory();
@@ -41,10 +57,6 @@ static void release(void *object) {
     Source *source = object;
     if (!source || atomic_fetch_sub(&source->references, 1) != 1)
         return;
-    for (Digest *digest = source->digests, *earlier; digest; digest = earlier) {
-        earlier = digest->earlier;
-        free(digest);
-    }
     arena_free(source->arena);
 }
 

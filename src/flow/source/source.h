@@ -19,6 +19,8 @@ typedef struct {
     struct Digest *_Atomic digests;
 } Source;
 
+/* With no catalog yet. Its last release frees the arena. */
+Source *source_new(Arena *arena);
 MUST_USE Error *source_open(const char *path, StoreRules rules, Cache *cache, Source **source);
 /* Keeps the source open for as long as the arena lives. */
 void source_hold(Arena *arena, Source *source);
