@@ -1,9 +1,13 @@
 import os
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from pathlib import Path
 
 import dense
+import driver
 import many
 from measure import MIB
 
@@ -55,3 +59,29 @@ def row_new_views(bench):
         bound = 1000 * (32768 + 1000 * (400 + 8 * len(paths)))
         bench.target("daemon's anonymous memory", view.memory() / MIB, "under", round(bound / MIB), "MiB")
         bench.report("descriptors gained", len(os.listdir(f"/proc/{view.pid}/fd")) - descriptors, "")
+
+
+def row_own_cost(bench):
+    """avgfs-sweep over eight sources of 1,000 tensors, beside a command that reports 1,000 examples"""
+    paths, count = many.sources(bench, 8, 1000), 100
+    command = ["echo", str([number / 7 for number in range(1000)])]
+    grid = "weights=" + ",".join(f"ema:0.9{number:02}" for number in range(count))
+
+    def sweep(*options):
+        def job(turn):
+            program = [sys.executable, driver.REPOSITORY / "mount-scripts/avgfs-sweep", "--min", *paths, *options]
+            with tempfile.TemporaryDirectory() as folder:
+                words = [*program, f"--results={folder}/r.tsv", f"--html={folder}/r.html", "--", *command]
+                subprocess.run(words, env={**os.environ, "AVGFS": str(driver.AVGFS)}, capture_output=True, check=True)
+
+        return job
+
+    def alone(turn):
+        for _ in range(count):
+            subprocess.run(command, capture_output=True, check=True)
+
+    jobs = {"a grid": sweep("--vary", grid), "trials": sweep("--vary=weights=0.1..1", f"--trials={count}")}
+    times = bench.race({"the command alone": alone, **jobs}, paths, runs=3)
+    for name in jobs:
+        cost = (times[name] - times["the command alone"]) / count * 1000
+        bench.target(f"own cost a candidate, with start-up: {name}", cost, "at most", 50, "ms")

@@ -17,6 +17,7 @@ NUMBER = re.compile(rf"(?<![\w.]){DIGITS}", re.IGNORECASE)
 PAIR = re.compile(
     rf"""(?<![\w./@-])([^\W\d][\w./@-]*)(?:["']?[ \t]*=|["']:|:(?!\d+:))[ \t]*({DIGITS})""", re.IGNORECASE
 )
+WHOLE = re.compile(r"[-+]?\d+\.?")
 COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
@@ -53,7 +54,8 @@ def from_line(line: str) -> Metrics:
         is_last_named = numbers[-1].start() < pairs[-1].end()
         return metrics if is_last_named or len(pairs) > 1 else {**metrics, "last-number": float(numbers[-1][0])}
     # Whole numbers before the score count things, as in "step 5 loss 0.3".
-    if any(not number[0].strip("+-.").isdigit() or number[0].startswith(".") for number in numbers[:-1]):
+    has_words = any(map(str.isalpha, NUMBER.sub("", line)))
+    if (len(numbers) > 1 and not has_words) or not all(WHOLE.fullmatch(number[0]) for number in numbers[:-1]):
         raise Unclear(f"its last line holds several numbers with no names: {line.strip()}")
     return {UNNAMED: float(numbers[-1][0])}
 

@@ -37,6 +37,8 @@ class Plan:
             raise Misuse("a range needs a number of trials")
         if self.trials is not None and (self.trials < 1 or not self.vary):
             raise Misuse("trials need a number from 1 up, and an option to vary")
+        if not all(self.vary.values()):
+            raise Misuse("an option to vary has no values")
         if not 0 <= self.seed < 2**32:
             raise Misuse("the seed is a whole number from 0 to 4294967295")
         if self.trials and self.part:

@@ -40,6 +40,8 @@ class Trials:
 
     def number(self, trial: Any, name: str, label: str, span: Range) -> Setting:
         if (self.views.options[name].argument or "").startswith("N"):
+            if math.ceil(span.low) > span.high:
+                raise Misuse(f"{name} is a whole number, and its range holds none")
             return int(trial.suggest_int(label, math.ceil(span.low), math.floor(span.high)))
         digits = DIGITS - math.floor(math.log10(span.high - span.low))
         return min(max(round(float(trial.suggest_float(label, span.low, span.high)), digits), span.low), span.high)
