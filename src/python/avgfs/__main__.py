@@ -12,7 +12,7 @@ def main() -> None:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     # $AVGFS may name this very command.
-    program = PACKAGED_PROGRAM if PACKAGED_PROGRAM.exists() else find_avgfs()
+    program = str(PACKAGED_PROGRAM) if PACKAGED_PROGRAM.exists() else find_avgfs()
     os.execv(program, [program if __name__ == "__main__" else sys.argv[0], *sys.argv[1:]])
 
 
