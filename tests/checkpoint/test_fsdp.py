@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import avgfs
 import pytest
 import torch
 import torch.distributed.tensor
@@ -64,6 +65,19 @@ def test_transformers_loads_one_save(saves, wholes, mount):
     from hf_models import from_pretrained
 
     assert_same(from_pretrained(mount(saves / "fsdp1/global_step_10")).state_dict(), wholes[0])
+
+
+@pytest.mark.unsanitized
+def test_the_library_and_a_sweep(saves, wholes, tmp_path):
+    name, wanted = "model.layers.0.self_attn.q_proj.weight", oracle.average_states(wholes, [1, 3])
+    with avgfs.open(saves / "strided") as view:
+        assert_same(view.get_slice(name)[1:5, 2:], oracle.average_states(wholes)[name][1:5, 2:])
+
+        def distance(candidate):
+            return torch.dist(candidate.get_tensor(name), wanted[name]).item()
+
+        avgfs.sweep(view, ["@last:1", "@weights:1_3", "@last:2"], distance, export=tmp_path / "best", progress=False)
+    assert_same(load_file(tmp_path / "best/model.safetensors"), wanted)
 
 
 def test_sources_may_differ_in_sharding_and_format(saves, wholes, tmp_path):

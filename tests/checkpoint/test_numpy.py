@@ -8,6 +8,7 @@ import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
+import avgfs
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -89,6 +90,22 @@ def test_a_mount_has_the_checksums_of_an_export(tmp_path, mount):
     assert zipfile.ZipFile(tmp_path / "out.npz").testzip() is None
     run("export", "--force", "--last=1", tmp_path / "run", tmp_path / "out.npz")
     assert_same(load(tmp_path / "out.npz"), states[1])
+
+
+def test_checksums_need_no_spare_thread_or_cache_and_fail_with_their_data(tmp_path, mount):
+    states = [{"a": np.full(1_500_000, n, "f4"), "b": np.full(2, np.inf if n == 3 else n, "f4")} for n in (1, 2, 3)]
+    view = mount("--threads=1", "--cache=0", "--max-step=2", write_run(tmp_path, states))
+    assert_same(load(view / "averaged.npz"), average_states(states[:2]))
+    view = mount(tmp_path)
+    with pytest.raises((OSError, zipfile.BadZipFile)):
+        load(view / "averaged.npz")
+    assert "step-3.npz" in view.errors()
+
+
+def test_sources_on_network_storage(tmp_path, mount, slow_storage):
+    states = [state | {"large": np.full(1_500_000, n, "f4")} for n, state in enumerate(STATES)]
+    storage = slow_storage(write_run(tmp_path / "run", states, np.savez_compressed))
+    assert_same(load(mount(storage.path) / "averaged.npz"), average_states(states))
 
 
 def test_npy_files_are_averaged(tmp_path, mount, refused):
@@ -209,6 +226,20 @@ def test_a_folder_of_layers_is_no_run(tmp_path, refused):
     for layer in range(3):
         np.save(tmp_path / f"layer_{layer}.npy", np.ones(2))
     refused(tmp_path)
+
+
+@pytest.mark.unsanitized
+def test_the_library_a_sweep_and_check(tmp_path):
+    wanted = average_states(STATES[1:])
+    with avgfs.open(write_run(tmp_path), framework="np") as view:
+        assert_same({name: view.get_tensor(name) for name in view.keys()}, average_states(STATES))
+
+        def distance(candidate):
+            return abs(float(candidate.get_tensor("scale")) - float(wanted["scale"]))
+
+        avgfs.sweep(view, ["@last:1", "@last:2", "@last:3"], distance, export=tmp_path / "best", progress=False)
+    assert_same(load(tmp_path / "best/averaged.npz"), wanted)
+    assert "step-3.npz" in run("check", tmp_path, status=None).stdout
 
 
 def test_follow_sees_new_files(tmp_path, mount):

@@ -3,12 +3,11 @@
 
 #include <zlib.h>
 
-static Error *inflate_head(z_stream *stream, const Bytes *packed, Reading *reading) {
-    uint8_t input[KIB];
+static Error *inflate_head(z_stream *stream, const Bytes *packed, Reading *reading, uint8_t input[KIB]) {
     int status = Z_OK;
-    for (uint64_t offset = 0; stream->avail_out && status == Z_OK && offset < packed->size; offset += sizeof input) {
+    for (uint64_t offset = 0; stream->avail_out && status == Z_OK && offset < packed->size; offset += KIB) {
         stream->next_in = input;
-        stream->avail_in = (uInt)min_u64(sizeof input, packed->size - offset);
+        stream->avail_in = (uInt)min_u64(KIB, packed->size - offset);
         TRY(bytes_read(packed, reading, offset, stream->avail_in, input));
         status = inflate(stream, Z_SYNC_FLUSH);
     }
@@ -27,10 +26,11 @@ Error *zip_member_head(const ZipArchive *archive, const ZipMember *member, Readi
     TRY(zip_member_bytes(scratch, archive, &as_stored, reading, &packed));
     if (member->method == ZIP_STORED)
         return bytes_read(packed, reading, 0, length, out);
+    uint8_t input[KIB];
     z_stream stream = {.next_out = out, .avail_out = length};
     if (inflateInit2(&stream, -MAX_WBITS) != Z_OK)
         return error_no_memory();
-    Error *error = inflate_head(&stream, packed, reading);
+    Error *error = inflate_head(&stream, packed, reading, input);
     inflateEnd(&stream);
     return error;
 }
