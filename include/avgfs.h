@@ -62,7 +62,7 @@ void avgfs_close(avgfs_view *view);
 typedef struct {
     const char *path; /* absolute */
     int64_t step;     /* -1 if unknown */
-    double weight;    /* its share of the average */
+    double weight;    /* its share of the average; NaN with a method, a base (which comes last) or weights that vary */
     int64_t modified_ns;
 } avgfs_source;
 

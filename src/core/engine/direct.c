@@ -1,4 +1,5 @@
 #include "core/engine/direct.h"
+#include "core/base/cancellation.h"
 #include "core/base/parallel.h"
 
 /* A huge page: one thread has a fresh page cleared, and fills it while it is still in that thread's cache. */
@@ -46,17 +47,23 @@ static Error *take_stretches(Work *work) {
     if (!reading)
         return error_no_memory();
     for (size_t index; (index = work->next++) < work->stretches.count;) {
-        if (work->stop && __atomic_load_n(work->stop, __ATOMIC_RELAXED))
-            return error_because(CAUSE_CANCELLED, "interrupted");
+        TRY(cancellation_check());
         TRY(compute_stretch(work->files, reading, &work->stretches.items[index]));
     }
     return NULL;
 }
 
+static bool is_stopped(void *context) {
+    const Work *work = context;
+    return work->stop && __atomic_load_n(work->stop, __ATOMIC_RELAXED);
+}
+
 static Error *run_thread(void *context, size_t index) {
     (void)index;
     Work *work = context;
+    cancellation_set(is_stopped, work);
     Error *error = take_stretches(work);
+    cancellation_set(NULL, NULL);
     if (error)
         work->next = work->stretches.count;
     return error;

@@ -24,7 +24,8 @@ static size_t usable_cpus(void) {
 static bool allocate_parts(Engine *engine) {
     engine->cache = cache_new(engine->budget);
     engine->idle_lanes = calloc(engine->thread_count, sizeof(Reading *));
-    return engine->cache && engine->idle_lanes;
+    engine->tallies = tallies_new(engine->thread_count);
+    return engine->cache && engine->idle_lanes && engine->tallies;
 }
 
 Error *engine_new(const EngineSettings *settings, Engine **made) {
@@ -55,8 +56,11 @@ Error *engine_start(Engine *engine) {
 }
 
 void engine_stop(Engine *engine) {
-    if (engine)
-        prefetcher_stop(STEAL(engine->prefetcher));
+    if (!engine)
+        return;
+    if (engine->tallies)
+        tallies_stop(engine->tallies);
+    prefetcher_stop(STEAL(engine->prefetcher));
 }
 
 void engine_free(Engine *engine) {
@@ -66,6 +70,7 @@ void engine_free(Engine *engine) {
     for (size_t i = 0; i < engine->idle_count; i++)
         reading_free(engine->idle_lanes[i]);
     free(engine->idle_lanes);
+    tallies_free(engine->tallies);
     cache_free(engine->cache);
     pthread_mutex_destroy(&engine->lock);
     free(engine);
@@ -77,6 +82,10 @@ Cache *engine_cache(const Engine *engine) {
 
 const Kernel *engine_kernel(const Engine *engine) {
     return engine->kernel;
+}
+
+Tallies *engine_tallies(const Engine *engine) {
+    return engine->tallies;
 }
 
 size_t engine_thread_count(const Engine *engine) {
@@ -129,7 +138,7 @@ void engine_add_stats(Engine *engine, Text *text) {
         const char *name;
         uint64_t value;
     } fields[] = {{"pid", (uint64_t)getpid()},
-                  {"source_bytes_read", engine->source_bytes},
+                  {"source_bytes_read", engine->source_bytes + tallies_source_bytes(engine->tallies)},
                   {"computed_bytes", engine->computed_bytes},
                   {"cache_hits", counts.hits},
                   {"cache_misses", counts.misses},

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/io/fetch.h"
+#include "core/tensor/merge.h"
 #include "core/tensor/reweighting.h"
 #include "core/tree/nodes.h"
 
@@ -28,6 +29,7 @@ void engine_stop(Engine *engine);
 void engine_free(Engine *engine);
 Cache *engine_cache(const Engine *engine);
 const Kernel *engine_kernel(const Engine *engine);
+Tallies *engine_tallies(const Engine *engine);
 size_t engine_thread_count(const Engine *engine);
 /* Called now and then: lets go of decoded chunks if nothing was read since the last call. */
 void engine_rest(Engine *engine);

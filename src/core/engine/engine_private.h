@@ -10,6 +10,7 @@ enum { LOG_BYTES = 65536, REMOTE_READERS = 16 };
 
 struct Engine {
     Cache *cache;
+    Tallies *tallies;
     uint64_t budget;
     const Kernel *kernel;
     size_t thread_count;

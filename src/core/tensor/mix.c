@@ -1,5 +1,6 @@
 #include "core/tensor/mix.h"
 #include "core/tensor/gather.h"
+#include "core/tensor/merge.h"
 #include "core/tensor/non_finite.h"
 #include "core/tensor/strided.h"
 
@@ -75,6 +76,9 @@ uint64_t mix_block_size(const Mix *mix, const Box *box) {
     const Grid *grid = leading_grid(mix);
     if (grid)
         return grid_block_size(mix, grid, box ? box->extent : mix_shape(mix));
+    /* A block that cuts a slab ranks all of it. */
+    if (mix->merge && mix->merge->rule.sieve == SIEVE_RANKED && merge_slab_size(mix->terms[0]) > MIX_BLOCK_BYTES / 16)
+        return LARGE_BLOCK_BYTES;
     for (size_t term = 0; term < mix->term_count; term++)
         if (is_transposed(mix->terms[term]))
             return LARGE_BLOCK_BYTES;
@@ -135,6 +139,8 @@ static Error *fetch_tile(const Mixer *mixer, const Range *tile, uint64_t done, u
 
 static Error *compute_range(const Mixer *mixer, const Range *range, uint8_t *out) {
     const Mix *mix = mixer->mix;
+    if (mix->op == MIX_MERGE)
+        return merge_compute(mix, mixer->kernel, mixer->reading, range, out);
     if (mix->op == MIX_COPY) {
         TRY(reading_use_slot(mixer->reading, 0));
         return gather_read(mix->terms[0], mixer->reading, range, out);

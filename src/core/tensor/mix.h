@@ -9,6 +9,7 @@ typedef enum {
     MIX_COPY,         /* the one term's bits, in its own dtype */
     MIX_INTEGER_SUM,  /* unweighted; overflow is an error */
     MIX_INTEGER_MEAN, /* unweighted; rounds down */
+    MIX_MERGE,        /* as merge says; the weights and the divisor give only a mean to compare the terms with */
 } MixOp;
 
 /* What a NaN or infinity in the result does. */
@@ -20,6 +21,7 @@ typedef enum {
 
 typedef struct Mix Mix;
 typedef struct Flaw Flaw;
+typedef struct Merge Merge;
 
 /* Words such an error, since a mix knows no names. Called on any thread. */
 typedef struct MixWitness MixWitness;
@@ -39,6 +41,7 @@ struct Mix {
     const Mix *first_rows;
     NonFiniteRule non_finite;
     const MixWitness *witness; /* may be NULL */
+    const Merge *merge;        /* MIX_MERGE only */
 };
 
 static inline unsigned mix_rank(const Mix *mix) {

@@ -1,3 +1,4 @@
+#include "core/base/cancellation.h"
 #include "core/base/disk.h"
 #include "flow/export/export.h"
 
@@ -198,7 +199,17 @@ static bool write_next_unit(Share *share) {
     return true;
 }
 
+static bool has_failed(void *share) {
+    return atomic_load(&((Share *)share)->error);
+}
+
+static bool is_cancelled_or_failed(void *share) {
+    fail(share, export_check_cancelled(((Share *)share)->export));
+    return has_failed(share);
+}
+
 static void *run_writer(void *share) {
+    cancellation_set(has_failed, share);
     while (write_next_unit(share))
         continue;
     return NULL;
@@ -222,11 +233,13 @@ static Error *write_units(Share *share) {
     size_t count = 0, wanted = min_u64(min_u64(export->threads, MAX_WRITERS), share->end_unit - share->first_unit);
     while (count + 1 < wanted && !pthread_create(&threads[count], NULL, run_writer, share))
         count++;
+    cancellation_set(is_cancelled_or_failed, share);
     while (write_next_unit(share)) {
         if (export->show_progress)
             export->show_progress(export->context, atomic_load(&share->bytes_done), total);
         fail(share, export_check_cancelled(export));
     }
+    cancellation_set(NULL, NULL);
     while (count)
         pthread_join(threads[--count], NULL);
     return atomic_load(&share->error);

@@ -18,7 +18,7 @@ static const Layout layouts[] = {
 
 /* The name of the first of those options that was given, or NULL. */
 static const char *first_given(const Options *options, uint64_t among) {
-    for (OptionId id = 0; id < OPTION_COUNT; id++)
+    for (OptionId id = 0; id <= OPTION_TP_RULE; id++)
         if ((among & BIT(id)) && options_has(options, id) && (id != OPTION_RELEASE || options->release))
             return option_info(id)->name;
     return NULL;

@@ -14,6 +14,7 @@ typedef struct {
     const double *shared_weights;
     const uint16_t *shared_sources;
     size_t shared_count;
+    const Merge *merge; /* of the terms being gathered, or NULL */
 } Judge;
 
 /* The source whose entry gives the tensor its name and dtype: the template, unless that lacks it. */
@@ -33,7 +34,7 @@ static void add_term(Judge *judge, const Tensor *tensor, double weight, size_t s
 
 static bool same_mix(const Mix *a, const Mix *b) {
     bool same = a->op == b->op && a->dtype == b->dtype && a->term_count == b->term_count && a->divisor == b->divisor &&
-                a->first_rows == b->first_rows;
+                a->first_rows == b->first_rows && merge_same(a->merge, b->merge);
     for (size_t i = 0; same && i < a->term_count; i++)
         same = a->weights[i] == b->weights[i] && tensor_same(a->terms[i], b->terms[i]);
     return same;
@@ -56,7 +57,8 @@ static void finish_mix(Judge *judge, Output *output, MixOp op, DType dtype, doub
                .terms = judge->terms.items,
                .weights = judge->shared_weights,
                .divisor = divisor,
-               .first_rows = output->first_rows ? output->first_rows->mix : NULL};
+               .first_rows = output->first_rows ? output->first_rows->mix : NULL,
+               .merge = STEAL(judge->merge)};
     uint64_t hash = op * DTYPE_COUNT + dtype;
     FOR_EACH (term, judge->terms)
         hash = hash * 1000003 + tensor_hash(*term);
@@ -116,7 +118,7 @@ static uint64_t row_count(const Tensor *tensor) {
 /* NULL unless the source counts towards the row before this one. */
 static const Entry *contributor(const Planner *planner, const Slot *slot, size_t source, uint64_t rows) {
     const Entry *entry = slot->entries[source];
-    return entry && planner_weight(planner, source) != 0 && row_count(entry->tensor) >= rows ? entry : NULL;
+    return entry && slot_weight(planner, slot, source) != 0 && row_count(entry->tensor) >= rows ? entry : NULL;
 }
 
 static Error *add_first_rows(Judge *judge, const Tensor *tensor, uint64_t rows, double weight, size_t source) {
@@ -126,10 +128,38 @@ static Error *add_first_rows(Judge *judge, const Tensor *tensor, uint64_t rows, 
     return NULL;
 }
 
+/* Rows that the base lacks, or has alone, have no differences. They are averaged over those that have them. */
+static bool is_merged(const Planner *planner, const Slot *slot, uint64_t rows) {
+    size_t count = recipe_source_count(planner->recipe);
+    if (!planner->recipe->is_merge || (planner_subtracts_base(planner) && !contributor(planner, slot, count, rows)))
+        return false;
+    for (size_t source = 0; source < count; source++) {
+        if (contributor(planner, slot, source, rows))
+            return true;
+    }
+    return false;
+}
+
+static Error *merge_rows(Judge *judge, const Slot *slot, uint64_t rows, Output *output) {
+    Planner *planner = judge->planner;
+    for (size_t source = 0; source < planner->source_count; source++) {
+        const Entry *entry = contributor(planner, slot, source, rows);
+        if (entry)
+            TRY(add_first_rows(judge,
+                               planner_subtracts_base(planner) && entry->difference ? entry->difference : entry->tensor,
+                               rows, 1, source));
+    }
+    judge->merge = make_merge(planner, slot, judge->sources.items, judge->sources.count);
+    finish_mix(judge, output, MIX_MERGE, shown_dtype(planner, slot), (double)judge->terms.count);
+    return NULL;
+}
+
 /* The mix of so many rows, over the sources that have them all. */
 static Error *average_rows(Judge *judge, const Slot *slot, uint64_t rows, Output *output) {
     Planner *planner = judge->planner;
     const Recipe *recipe = planner->recipe;
+    if (is_merged(planner, slot, rows))
+        return merge_rows(judge, slot, rows, output);
     size_t ranks = 1;
     for (size_t source = 0; source < planner->source_count; source++) {
         if (contributor(planner, slot, source, rows))
@@ -138,7 +168,7 @@ static Error *average_rows(Judge *judge, const Slot *slot, uint64_t rows, Output
     double sum = 0, magnitude = 0;
     for (size_t source = 0; source < planner->source_count; source++) {
         const Entry *entry = contributor(planner, slot, source, rows);
-        double weight = planner_weight(planner, source);
+        double weight = slot_weight(planner, slot, source);
         if (!entry)
             continue;
         sum += weight;
@@ -184,7 +214,17 @@ static Error *average(Judge *judge, const Slot *slot, Output *output) {
     output->reason = output->first_rows                ? "each row over the sources that have it"
                      : slot_is_complete(planner, slot) ? NULL
                                                        : "over the sources that have it";
-    return average_rows(judge, slot, all_rows, output);
+    TRY(average_rows(judge, slot, all_rows, output));
+    if (slot->parameters.terms)
+        output->reason = describe_parameters(planner, slot, output);
+    return NULL;
+}
+
+Error *try_average(Planner *planner, const Slot *slot, const Mix **mix) {
+    Output output = {0};
+    TRY(average(&(Judge){.planner = planner}, slot, &output));
+    *mix = output.mix;
+    return NULL;
 }
 
 static Error *combine_integers(Judge *judge, Slot *slot, Output *output) {
@@ -192,8 +232,8 @@ static Error *combine_integers(Judge *judge, Slot *slot, Output *output) {
     MixOp op;
     const char *reason;
     TRY(decide_integers(planner, slot, &op, &reason));
-    for (size_t source = 0; op != MIX_COPY && source < planner->source_count; source++) {
-        if (slot->entries[source] && planner_weight(planner, source) != 0)
+    for (size_t source = 0; op != MIX_COPY && source < recipe_source_count(planner->recipe); source++) {
+        if (slot->entries[source] && slot_weight(planner, slot, source) != 0)
             add_term(judge, slot->entries[source]->tensor, 1, source);
     }
     if (!judge->terms.count) {

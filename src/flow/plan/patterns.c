@@ -53,19 +53,24 @@ static const char *explain_miss(Planner *planner, const char *pattern) {
                         example ? example : "");
 }
 
-static void check_used(Planner *planner, OptionId option, const char *heading) {
+void refuse_unused_pattern(Planner *planner, OptionId option, const char *pattern) {
+    const char *heading =
+        arena_format(planner->scratch, "These patterns of the option %s match nothing", option_info(option)->name);
+    planner_refuse(planner,
+                   (Mismatch){.heading = heading, .subject = pattern, .advice = explain_miss(planner, pattern)});
+}
+
+static void check_used(Planner *planner, OptionId option) {
     const Strings *patterns = &planner->options->given[option];
     for (size_t i = 0; i < patterns->count; i++) {
-        const char *pattern = patterns->items[i];
         if (!uses_of(planner, option)[i])
-            planner_refuse(
-                planner, (Mismatch){.heading = heading, .subject = pattern, .advice = explain_miss(planner, pattern)});
+            refuse_unused_pattern(planner, option, patterns->items[i]);
     }
 }
 
 void check_patterns(Planner *planner) {
     for (size_t i = 0; options_has(planner->options, OPTION_KEEP) && i < planner->plan->template->side_files.count; i++)
         planner_keeps_file(planner, "", planner->plan->template->side_files.items[i].path);
-    check_used(planner, OPTION_KEEP, "These patterns of the option keep match nothing");
-    check_used(planner, OPTION_DROP, "These patterns of the option drop match nothing");
+    check_used(planner, OPTION_KEEP);
+    check_used(planner, OPTION_DROP);
 }

@@ -105,9 +105,11 @@ static Error *make(Planner *planner, const Catalog *assets, bool single_file) {
     choose_formats(planner, single_file);
     TRY(check_formats(planner));
     TRY(read_adapters(planner));
+    TRY(check_adapters_are_plain(planner));
     TRY(pair_sources(planner));
     TRY(combine_adapters(planner, assets, single_file));
     TRY(check_pairing(planner));
+    TRY(resolve_parameters(planner));
     TRY(check_state(planner));
     TRY(decide_fates(planner));
     TRY(note_encodings(planner));
@@ -135,8 +137,8 @@ Error *plan_make(Arena *arena, Reading *reading, const Recipe *recipe, const Cat
                        .options = options,
                        .plan = plan,
                        .source_count = recipe->ingredients.count,
-                       .is_blend =
-                           recipe->ingredients.count > 1 || first->times > 1 || first->weight != recipe->divisor};
+                       .is_blend = !recipe->is_plain || recipe->ingredients.count > 1 || first->times > 1 ||
+                                   first->weight != recipe->divisor};
     Error *error = make(&planner, assets, single_file);
     return error_prefer(planner.read_failure, error);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "flow/plan/plan.h"
+#include "flow/recipe/parameters.h"
 
 /* A tensor as the options show it. */
 typedef struct {
@@ -25,8 +26,9 @@ typedef struct {
     bool is_beside_root;      /* a weight, though it lies outside every root */
     bool is_omitted;          /* the template's loader makes it from the tensor that it is tied to */
     bool is_refused;
-    const char *copy_reason; /* if set, it is the template's although it could be averaged */
-    const char *combined;    /* if set, how its entry was made of the sources' already */
+    const char *copy_reason;     /* if set, it is the template's although it could be averaged */
+    const char *combined;        /* if set, how its entry was made of the sources' already */
+    TensorParameters parameters; /* of a weight, unless the recipe is plain */
 } Slot;
 
 typedef struct Refusal Refusal;
@@ -60,6 +62,10 @@ static inline const char *planner_label(const Planner *planner, size_t source) {
 
 static inline double planner_weight(const Planner *planner, size_t source) {
     return planner->recipe->ingredients.items[source].weight;
+}
+
+static inline double slot_weight(const Planner *planner, const Slot *slot, size_t source) {
+    return slot->parameters.terms ? slot->parameters.terms[source].weight : planner_weight(planner, source);
 }
 
 static inline bool slot_is_complete(const Planner *planner, const Slot *slot) {
@@ -118,6 +124,16 @@ MUST_USE Error *combine_adapters(Planner *planner, const Catalog *assets, bool s
 bool planner_matches(Planner *planner, OptionId option, const char *name);
 bool planner_keeps_file(Planner *planner, const char *folder, const char *name);
 void check_patterns(Planner *planner);
+void refuse_unused_pattern(Planner *planner, OptionId option, const char *pattern);
+
+/* merged.c */
+MUST_USE Error *check_adapters_are_plain(const Planner *planner);
+MUST_USE Error *resolve_parameters(Planner *planner);
+bool planner_subtracts_base(const Planner *planner);
+/* sources gives each term's place in the recipe. */
+const Merge *make_merge(Planner *planner, const Slot *slot, const uint16_t *sources, size_t term_count);
+/* The reason of a float tensor that is averaged by a recipe that is not plain. */
+const char *describe_parameters(Planner *planner, const Slot *slot, const Output *output);
 
 MUST_USE Error *check_state(Planner *planner);
 MUST_USE Error *check_objects(Planner *planner, const Catalog *assets);
@@ -128,6 +144,8 @@ bool slot_is_stale(const Slot *slot);
 /* NULL if the view shows it. */
 const char *reason_to_drop(const Planner *planner, const Slot *slot);
 MUST_USE Error *decide_fates(Planner *planner);
+/* The mix that a float tensor would get. */
+MUST_USE Error *try_average(Planner *planner, const Slot *slot, const Mix **mix);
 /* The first comes before the fates, and the second after them. */
 MUST_USE Error *check_formats(const Planner *planner);
 MUST_USE Error *note_encodings(Planner *planner);

@@ -100,8 +100,20 @@ static Error *check_mask(Planner *planner, Slot *slot) {
                                     "--keep takes the template's, so the average is pruned as the template is.");
 }
 
+static Error *compute_values(Planner *planner, const Mix *mix, uint64_t first, size_t count, double *values) {
+    const Kernel *kernel;
+    TRY(kernel_choose("portable", &kernel));
+    Mix wide = *mix;
+    wide.dtype = DTYPE_F64;
+    wide.non_finite = NON_FINITE_ALLOW;
+    return mix_compute(&wide, kernel, planner->reading, NULL, first * sizeof *values, count * sizeof *values, values);
+}
+
 static Error *goes_negative(Planner *planner, const Slot *slot, bool *does) {
     const Recipe *recipe = planner->recipe;
+    const Mix *mix = NULL;
+    if (!recipe->is_plain)
+        TRY(try_average(planner, slot, &mix));
     *does = false;
     for (uint64_t done = 0, total = element_count(slot->exposed.entry->tensor); done < total;) {
         size_t count = min_u64(total - done, VALUES_AT_ONCE);
@@ -120,6 +132,8 @@ static Error *goes_negative(Planner *planner, const Slot *slot, bool *does) {
                 sums[i] += planner_weight(planner, source) * values[i];
             }
         }
+        if (mix)
+            TRY(compute_values(planner, mix, done, count, sums));
         for (size_t i = 0; i < count; i++)
             *does |= sums[i] * (recipe->has_fixed_divisor ? recipe->divisor : divisor) < 0;
         done += count;
@@ -132,7 +146,7 @@ static bool extrapolates(const Planner *planner) {
         if (planner_weight(planner, source) * planner->recipe->divisor < 0)
             return true;
     }
-    return false;
+    return !planner->recipe->is_plain;
 }
 
 /* A mean and a variance describe one distribution, so both are then the template's. */

@@ -1,6 +1,6 @@
 /* Finding options by name, and reading them from a view's path. */
 #include "core/base/text.h"
-#include "flow/recipe/options.h"
+#include "flow/recipe/parameters.h"
 
 #include <ctype.h>
 #include <string.h>
@@ -58,7 +58,10 @@ static Error *set_from_path(Arena *arena, char *item, Options *options) {
         return error_usage("the option %s is not accepted in a path; give it when mounting", name);
     if (item && !string_unescape_percents(item))
         return error_usage("the option %s has a bad %%XX escape", name);
-    return options_set(arena, options, id, item);
+    if (id == OPTION_BASE && !(item && string_to_count(item, &(int64_t){0})))
+        return error_usage("in a path the base is a position among the sources, as in @base:0; give a checkpoint as "
+                           "--base when mounting");
+    return options_set(arena, options, id, id == OPTION_BASE ? arena_format(arena, "@%s", item) : item);
 }
 
 Error *options_from_path(Arena *arena, const char *name, Options *options) {
@@ -68,5 +71,6 @@ Error *options_from_path(Arena *arena, const char *name, Options *options) {
     for (char *item; (item = strsep(&rest, "@"));)
         TRY(set_from_path(arena, item, options));
     options->weighting.is_from_path = true;
+    options->has_lists_from_path = parameters_depend_on_order(options);
     return NULL;
 }

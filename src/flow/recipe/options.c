@@ -1,6 +1,7 @@
 #include "flow/recipe/options.h"
 #include "checkpoint/format/format.h"
 #include "core/base/text.h"
+#include "flow/recipe/methods.h"
 
 #include <ctype.h>
 #include <math.h>
@@ -62,8 +63,8 @@ PARSER(parse_positive) {
 }
 
 PARSER(parse_template) {
-    options->template = -1;
-    return string_equal(value, "newest") || string_to_count(value, &options->template);
+    options->template = string_equal(value, "base") ? TEMPLATE_BASE : TEMPLATE_NEWEST;
+    return choice_index("newest|base", value) >= 0 || string_to_count(value, &options->template);
 }
 
 PARSER(parse_threads) {
@@ -85,6 +86,11 @@ PARSER(parse_counts) {
 
 PARSER(parse_flag) {
     *(bool *)field_of(row, options) = string_equal(value, "true");
+    return choice_index("true|false", value) >= 0;
+}
+
+PARSER(parse_opposite_flag) {
+    *(bool *)field_of(row, options) = string_equal(value, "false");
     return choice_index("true|false", value) >= 0;
 }
 
@@ -160,7 +166,53 @@ PARSER(parse_tp_rule) {
     return string_matches(value, "?*:replica ?*:dim0 ?*:dim1");
 }
 
+/* A recipe holds it as a JSON number. */
+PARSER(parse_seed) {
+    return string_to_count(value, &options->seed) && options->seed < 1LL << 53;
+}
+
+PARSER(parse_base) {
+    bool is_position = *value == '@' && string_to_count(value + 1, &options->base_position);
+    options->base = is_position ? NULL : value;
+    return *value;
+}
+
+static bool to_gradients(Arena *arena, const char *text, ParameterId id, bool may_skip, Gradients *values) {
+    bool is_share = id == PARAMETER_DENSITY || id == PARAMETER_GAMMA || id == PARAMETER_EPSILON;
+    *values = (Gradients){0};
+    char *list = arena_string(arena, text);
+    for (char *item; (item = next_item(&list));) {
+        Gradient gradient = {0};
+        item = may_skip && string_equal(item, "-") ? NULL : item;
+        for (const char *point; (point = strsep(&item, "~"));) {
+            double number;
+            if (!to_number(point, &number) || (is_share && (number < 0 || number > 1)))
+                return false;
+            VEC_PUSH(arena, &gradient, number);
+        }
+        VEC_PUSH(arena, values, gradient);
+    }
+    return true;
+}
+
+/* For this and the next, the row's field is a ParameterId. */
+PARSER(parse_parameter) {
+    return to_gradients(arena, value, (ParameterId)row->field, false, &options->parameters[row->field].values);
+}
+
+PARSER(parse_parameter_rule) {
+    const char *colon = strrchr(value, ':');
+    ParameterRule rule;
+    if (!colon || colon == value || !to_gradients(arena, colon + 1, (ParameterId)row->field, true, &rule.values))
+        return false;
+    rule.pattern = arena_substring(arena, value, (size_t)(colon - value));
+    VEC_PUSH(arena, &options->parameters[row->field].rules, rule);
+    return true;
+}
+
 PARSER(parse_weights) {
+    Gradients *values = &options->parameters[PARAMETER_WEIGHT].values;
+    *values = (Gradients){0};
     Weighting *weighting = &options->weighting;
     *weighting = (Weighting){.kind = string_equal(value, "ramp") ? WEIGHTS_RAMP : WEIGHTS_UNIFORM};
     if (choice_index("uniform|ramp", value) >= 0)
@@ -175,13 +227,10 @@ PARSER(parse_weights) {
         return true;
     }
     weighting->kind = WEIGHTS_LIST;
-    char *list = arena_string(arena, value);
-    for (const char *item; (item = next_item(&list));) {
-        double weight;
-        if (!to_number(item, &weight))
-            return false;
-        VEC_PUSH(arena, &weighting->list, weight);
-    }
+    if (!to_gradients(arena, value, PARAMETER_WEIGHT, false, values))
+        return false;
+    FOR_EACH (weight, *values)
+        VEC_PUSH(arena, &weighting->list, weight->items[0]);
     return true;
 }
 
@@ -190,6 +239,8 @@ PARSER(parse_weights) {
 #define POSITIVE "a whole number from 1 up"
 #define COUNTS "whole numbers, separated by \",\" or \"_\""
 #define FLAG "true or false"
+#define NUMBER "a number, or a gradient such as 0~1"
+#define SHARES "a number from 0 to 1 or a gradient such as 0.2~0.8, or one for each source"
 
 // clang-format off
 static const Row rows[OPTION_COUNT] = {
@@ -215,6 +266,10 @@ static const Row rows[OPTION_COUNT] = {
     [OPTION_WEIGHTS] = {{"weights", "WEIGHTS", "uniform (default), LIST, ramp, ema:D, or wsm:linear|cosine|sqrt",
         OPTION_SELECTS},
         parse_weights, 0, "uniform, a list of numbers, ramp, ema:D with D from 0 to 1, or wsm:linear|cosine|sqrt"},
+    [OPTION_ALPHA] = {{"alpha", "A", "weigh two sources 1-A and A; 0~1 is a gradient over the layers", OPTION_SELECTS},
+        parse_parameter, PARAMETER_ALPHA, NUMBER},
+    [OPTION_NORMALIZE] = {{"normalize", NULL, "divide by the sum of the weights (default for linear)", OPTION_SELECTS},
+        parse_opposite_flag, AT(no_normalize), FLAG},
     [OPTION_NO_NORMALIZE] = {{"no-normalize", NULL, "do not divide by the sum of the weights", OPTION_SELECTS},
         parse_flag, AT(no_normalize), FLAG},
     [OPTION_INTS] = {{"ints", "template|sum|mean|error", "integer tensors that differ (default: template)", 0},
@@ -242,9 +297,9 @@ static const Row rows[OPTION_COUNT] = {
     [OPTION_TRAIN_STATE] = {{"train-state", "keep|hide", "optimiser, scheduler and RNG state; never averaged",
         OPTION_NO_DEFAULT},
         parse_second_choice, AT(hide_train_state), NULL},
-    [OPTION_TEMPLATE] = {{"template", "N|newest", "the selected source, from 0, that supplies all else (default: newest)",
+    [OPTION_TEMPLATE] = {{"template", "N|newest|base", "the selected source, from 0, that supplies all else (default: newest)",
         OPTION_NO_DEFAULT},
-        parse_template, 0, COUNT ", or newest"},
+        parse_template, 0, COUNT ", newest or base"},
     [OPTION_FORMAT] = {{"format", "safetensors|torch|zarr2|zarr3|nemo|flax|gguf|npz|npy",
         "the format shown (default: the template's)",
         OPTION_NO_DEFAULT},
@@ -275,6 +330,38 @@ static const Row rows[OPTION_COUNT] = {
     [OPTION_SOURCES_IN] = {{"sources-in", "FOLDER", "where to look for a recipe's sources, by the ends of their paths",
         OPTION_REPEATS | OPTION_NAMES_FILE | OPTION_MOUNT_WIDE},
         parse_text, 0, "a folder"},
+    [OPTION_METHOD] = {{"method", METHOD_NAMES, "linear (default), slerp, ties, dare-ties or another of avgfs-methods(7)", OPTION_MERGES},
+        parse_word, AT(method), NULL},
+    [OPTION_BASE] = {{"base", "SOURCE", "the model that the sources were trained from; in a path, its position",
+        OPTION_MERGES},
+        parse_base, 0, "a checkpoint"},
+    [OPTION_DENSITY] = {{"density", "P", "the share of each difference from the base that is kept (default: 1)",
+        OPTION_MERGES},
+        parse_parameter, PARAMETER_DENSITY, SHARES},
+    [OPTION_SCALE] = {{"scale", "X", "multiplies the merged difference (default: 1)", OPTION_MERGES},
+        parse_parameter, PARAMETER_SCALE, NUMBER},
+    [OPTION_SEED] = {{"seed", "N", "for the random masks of dare and della (default: 0)", OPTION_MERGES},
+        parse_seed, 0, COUNT " below 2^53"},
+    [OPTION_GAMMA] = {{"gamma", "P", "the share of largest differences that breadcrumbs drops (default: 0.01)",
+        OPTION_MERGES},
+        parse_parameter, PARAMETER_GAMMA, SHARES},
+    [OPTION_EPSILON] = {{"epsilon", "P", "how far della's chances reach around the density (default: 0.15)",
+        OPTION_MERGES},
+        parse_parameter, PARAMETER_EPSILON, SHARES},
+    [OPTION_RESCALE] = {{"rescale", NULL, "enlarge what is kept of a difference to the size of all of it", OPTION_MERGES},
+        parse_opposite_flag, AT(no_rescale), FLAG},
+    [OPTION_NO_RESCALE] = {{"no-rescale", NULL, "leave what is kept as it is", OPTION_MERGES},
+        parse_flag, AT(no_rescale), FLAG},
+    [OPTION_WEIGHTS_FOR] = {{"weights-for", "GLOB:LIST", "weights for the tensors that match; the first match wins",
+        OPTION_MERGES | OPTION_REPEATS},
+        parse_parameter_rule, PARAMETER_WEIGHT, "a pattern, a colon and a weight for each source"},
+    [OPTION_ALPHA_FOR] = {{"alpha-for", "GLOB:A", "alpha for the tensors that match", OPTION_MERGES | OPTION_REPEATS},
+        parse_parameter_rule, PARAMETER_ALPHA, "a pattern, a colon and " NUMBER},
+    [OPTION_DENSITY_FOR] = {{"density-for", "GLOB:P", "the density for the tensors that match",
+        OPTION_MERGES | OPTION_REPEATS},
+        parse_parameter_rule, PARAMETER_DENSITY, "a pattern, a colon and " SHARES},
+    [OPTION_SCALE_FOR] = {{"scale-for", "GLOB:X", "the scale for the tensors that match", OPTION_MERGES | OPTION_REPEATS},
+        parse_parameter_rule, PARAMETER_SCALE, "a pattern, a colon and " NUMBER},
     [OPTION_CACHE] = {{"cache", "SIZE", "memory for computed blocks (default: 256M)", OPTION_MOUNT_WIDE},
         parse_size, AT(cache), "a size such as 64M or 2G"},
     [OPTION_THREADS] = {{"threads", "N", "computing threads (default: the usable CPUs)", OPTION_MOUNT_WIDE},
@@ -328,7 +415,21 @@ static bool is_selector(OptionId id) {
     return id >= OPTION_LAST && id <= OPTION_BEST;
 }
 
+/* The option that says the same thing in another way; or itself. */
+static OptionId rival_of(OptionId id) {
+    static const OptionId pairs[][2] = {
+        {OPTION_WEIGHTS, OPTION_ALPHA}, {OPTION_NORMALIZE, OPTION_NO_NORMALIZE}, {OPTION_RESCALE, OPTION_NO_RESCALE}};
+    for (size_t i = 0; i < COUNT_OF(pairs); i++) {
+        if (pairs[i][0] == id || pairs[i][1] == id)
+            return pairs[i][pairs[i][0] == id];
+    }
+    return id;
+}
+
 Error *options_set(Arena *arena, Options *options, OptionId id, const char *value) {
+    if (rival_of(id) != id && options_has(options, rival_of(id)))
+        return error_usage("the options %s and %s exclude each other", rows[rival_of(id)].info.name,
+                           rows[id].info.name);
     for (OptionId other = OPTION_LAST; is_selector(id) && is_selector(other); other++) {
         if (other != id && options_has(options, other))
             return error_usage("the options %s and %s exclude each other: give one of last, steps, pick and best",
@@ -337,12 +438,17 @@ Error *options_set(Arena *arena, Options *options, OptionId id, const char *valu
     return apply(arena, options, id, value);
 }
 
+static bool takes_base_from_sources(const Options *options) {
+    return options_has(options, OPTION_BASE) && !options->base;
+}
+
 static bool changes_weights(const Options *overrides, bool has_list) {
-    bool changes = false;
+    bool changes = takes_base_from_sources(overrides);
     for (OptionId id = 0; id < OPTION_COUNT; id++) {
         /* What merely narrows a selection leaves a list as it was, or is refused for the list's length. */
-        bool counts = has_list ? is_selector(id) || id == OPTION_WEIGHTS
-                               : rows[id].info.flags & OPTION_SELECTS && id != OPTION_NO_NORMALIZE;
+        bool counts = has_list
+                          ? is_selector(id) || id == OPTION_WEIGHTS || id == OPTION_ALPHA
+                          : rows[id].info.flags & OPTION_SELECTS && id != OPTION_NORMALIZE && id != OPTION_NO_NORMALIZE;
         changes |= counts && options_has(overrides, id);
     }
     return changes;
@@ -354,8 +460,11 @@ Error *options_merge(Arena *arena, const Options *base, const Options *overrides
         selects |= options_has(overrides, id);
     Options result = {0};
     for (OptionId id = 0; id < OPTION_COUNT; id++) {
-        bool is_dropped = is_selector(id) || (id == OPTION_WEIGHTS && base->weighting.kind == WEIGHTS_LIST);
-        const Options *from = options_has(overrides, id) || (selects && is_dropped) ? overrides : base;
+        bool is_list = id == OPTION_WEIGHTS && base->weighting.kind == WEIGHTS_LIST;
+        bool is_dropped = (selects && (is_selector(id) || is_list)) ||
+                          (is_list && takes_base_from_sources(overrides)) || options_has(overrides, rival_of(id)) ||
+                          method_leaves_behind(base, overrides, id);
+        const Options *from = options_has(overrides, id) || is_dropped ? overrides : base;
         FOR_EACH (value, from->given[id])
             TRY(apply(arena, &result, id, *value));
     }
@@ -364,6 +473,9 @@ Error *options_merge(Arena *arena, const Options *base, const Options *overrides
         result.weighting.is_fixed = base->weighting.is_fixed;
     }
     result.weighting.is_from_path = (options_has(overrides, OPTION_WEIGHTS) ? overrides : base)->weighting.is_from_path;
+    result.has_lists_from_path = base->has_lists_from_path || overrides->has_lists_from_path;
+    result.is_base_inherited =
+        !options_has(overrides, OPTION_BASE) && (base->is_base_inherited || options_has(overrides, OPTION_METHOD));
     *merged = result;
     return NULL;
 }

@@ -15,6 +15,8 @@ typedef enum {
     OPTION_BEST,
     OPTION_METRIC,
     OPTION_WEIGHTS,
+    OPTION_ALPHA,
+    OPTION_NORMALIZE,
     OPTION_NO_NORMALIZE,
     OPTION_INTS,
     OPTION_MISSING,
@@ -40,6 +42,19 @@ typedef enum {
     OPTION_RELEASE,
     OPTION_TP_RULE,
     OPTION_SOURCES_IN,
+    OPTION_METHOD,
+    OPTION_BASE,
+    OPTION_DENSITY,
+    OPTION_SCALE,
+    OPTION_SEED,
+    OPTION_GAMMA,
+    OPTION_EPSILON,
+    OPTION_RESCALE,
+    OPTION_NO_RESCALE,
+    OPTION_WEIGHTS_FOR,
+    OPTION_ALPHA_FOR,
+    OPTION_DENSITY_FOR,
+    OPTION_SCALE_FOR,
     OPTION_CACHE,
     OPTION_THREADS,
     OPTION_CPU,
@@ -55,6 +70,7 @@ enum {
     OPTION_MOUNT_WIDE = 8,
     /* Without it the sources decide. Any other option with choices has the first as its default. */
     OPTION_NO_DEFAULT = 16,
+    OPTION_MERGES = 32, /* a method, or one of its parameters */
 };
 
 typedef struct {
@@ -71,6 +87,33 @@ typedef enum { WEIGHTS_UNIFORM, WEIGHTS_LIST, WEIGHTS_RAMP, WEIGHTS_EMA, WEIGHTS
 typedef enum { WSM_LINEAR, WSM_COSINE, WSM_SQRT } WsmCurve;
 typedef VEC(int64_t) Counts;
 typedef VEC(double) Numbers;
+/* Values that are evenly spaced over the layers: one for a constant, and none where a rule leaves a source to others.
+ */
+typedef Numbers Gradient;
+typedef VEC(Gradient) Gradients;
+
+typedef enum {
+    PARAMETER_WEIGHT,
+    PARAMETER_ALPHA,
+    PARAMETER_DENSITY,
+    PARAMETER_SCALE,
+    PARAMETER_GAMMA,
+    PARAMETER_EPSILON,
+    PARAMETER_COUNT
+} ParameterId;
+
+typedef struct {
+    const char *pattern;
+    Gradients values;
+} ParameterRule;
+
+/* Each list has one value for all the sources, or one for each. */
+typedef struct {
+    Gradients values;
+    VEC(ParameterRule) rules; /* the first that matches a tensor and has a value for a source comes before values */
+} Parameter;
+
+enum { TEMPLATE_NEWEST = -1, TEMPLATE_BASE = -2 };
 
 typedef struct {
     WeightsKind kind;
@@ -90,12 +133,19 @@ typedef struct {
     const char *metric;
     bool metric_is_max;
     Weighting weighting;
-    bool no_normalize;
+    bool no_normalize, no_rescale; /* set also by normalize and rescale, if those are false */
+    Parameter parameters[PARAMETER_COUNT];
+    bool has_lists_from_path; /* as a Weighting's is_from_path, for the other parameters */
+    const char *method;
+    int64_t seed;
+    const char *base;       /* a SOURCE; NULL if there is none, or it is given by position */
+    int64_t base_position;  /* among the sources, before any is selected */
+    bool is_base_inherited; /* by another method than it was given for */
     IntsMode ints;
     bool missing_present, resized_present, keep_beside_root, bare, hide_train_state;
     bool allow_non_finite, dequantize;
     LoraMode lora;
-    int64_t template; /* -1 for the newest */
+    int64_t template; /* a position, TEMPLATE_NEWEST or TEMPLATE_BASE */
     const char *format, *name, *layout, *cpu;
     DType dtype;
     bool quantises; /* as q8_0, from a dtype of float32 */
@@ -123,7 +173,8 @@ MUST_USE Error *option_find(const char *name, OptionId *id);
 /* value is NULL for a flag, or "true" or "false". It is copied. */
 MUST_USE Error *options_set(Arena *arena, Options *options, OptionId id, const char *value);
 /* base with overrides on top. last, steps, pick and best replace one another, and drop an inherited list of weights.
- * A recipe's divisor goes with the weights, or the selection, that it was meant for. */
+ * Another method leaves behind the options that it does not use. A recipe's divisor goes with the weights, or the
+ * selection, that it was meant for. */
 MUST_USE Error *options_merge(Arena *arena, const Options *base, const Options *overrides, Options *merged);
 /* One folder name such as "@last:5@weights:ema:0.9". */
 MUST_USE Error *options_from_path(Arena *arena, const char *name, Options *options);

@@ -1,5 +1,6 @@
 /* Weighting the selected sources. */
-#include "flow/recipe/recipe.h"
+#include "flow/recipe/merging_private.h"
+#include "flow/recipe/parameters.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -34,19 +35,20 @@ static void fill_weights(const Weighting *weighting, double *weights, size_t cou
 }
 
 /* The list as it would have to be if it followed the order typed. */
-static const char *weights_in_recipe_order(Arena *arena, const Candidates *chosen, const Numbers *typed) {
+static const char *weights_in_recipe_order(Arena *arena, const Candidates *chosen, const Gradients *typed) {
     Text list = {.arena = arena};
     FOR_EACH (own, *chosen) {
         size_t position = 0;
         FOR_EACH (other, *chosen)
             position += other->typed_at < own->typed_at || (other->typed_at == own->typed_at && other < own);
         text_add(&list, list.length ? "," : "");
-        text_double(&list, typed->items[position]);
+        gradient_write(&list, &typed->items[position]);
     }
     return text_string(&list);
 }
 
-static Error *check_typed_order(Arena *arena, const SourceSet *set, const Candidates *chosen, const Numbers *weights,
+/* weights is NULL where other parameters depend on the order. */
+static Error *check_typed_order(Arena *arena, const SourceSet *set, const Candidates *chosen, const Gradients *weights,
                                 const Command *command) {
     bool is_as_typed = true;
     for (size_t i = 1; i < chosen->count; i++)
@@ -54,9 +56,12 @@ static Error *check_typed_order(Arena *arena, const SourceSet *set, const Candid
     if (is_as_typed)
         return NULL;
     Error *error =
-        error_usage("a list of weights follows recipe order, which is by step, but the sources were given in "
-                    "another order.\nIf the weights follow the order that you gave, they become: %s",
-                    weights_in_recipe_order(arena, chosen, weights));
+        !weights
+            ? error_usage("alpha, and a value for each source, follow recipe order, which is by step, but the "
+                          "sources were given in another order")
+            : error_usage("a list of weights follows recipe order, which is by step, but the sources were given in "
+                          "another order.\nIf the weights follow the order that you gave, they become: %s",
+                          weights_in_recipe_order(arena, chosen, weights));
     if (!command)
         return error_hint(error, "To give weights in a path, mount the sources in recipe order, or their run folder.");
     Text sources = {.arena = arena};
@@ -75,7 +80,7 @@ static Error *check_typed_order(Arena *arena, const SourceSet *set, const Candid
 
 static size_t add_ingredient(Arena *arena, Recipe *recipe, Candidate candidate, double weight) {
     FOR_EACH (known, recipe->ingredients) {
-        if (known->candidate.source == candidate.source) {
+        if (recipe->is_plain && known->candidate.source == candidate.source) {
             known->weight += weight;
             known->times++;
             return (size_t)(known - recipe->ingredients.items);
@@ -83,7 +88,7 @@ static size_t add_ingredient(Arena *arena, Recipe *recipe, Candidate candidate, 
     }
     source_hold(arena, candidate.source);
     candidate.label = arena_string(arena, candidate.label);
-    VEC_PUSH(arena, &recipe->ingredients, (Ingredient){candidate, weight, 1});
+    VEC_PUSH(arena, &recipe->ingredients, (Ingredient){candidate, weight, .times = 1});
     return recipe->ingredients.count - 1;
 }
 
@@ -94,7 +99,8 @@ static Error *settle_divisor(Recipe *recipe) {
         magnitude += fabs(ingredient->weight);
     }
     const Options *options = &recipe->options;
-    double own = options_has(options, OPTION_NO_NORMALIZE) ? 0 : options->weighting.divisor;
+    bool is_told = options_has(options, OPTION_NORMALIZE) || options_has(options, OPTION_NO_NORMALIZE);
+    double own = is_told ? 0 : options->weighting.divisor;
     recipe->has_fixed_divisor = options->no_normalize || (own != 0 && (own != sum || options->weighting.is_fixed));
     recipe->divisor = options->no_normalize ? 1 : own != 0 ? own : sum;
     if (!isfinite(magnitude))
@@ -108,29 +114,49 @@ static Error *settle_divisor(Recipe *recipe) {
     return NULL;
 }
 
+/* A position among the chosen sources and then the base. */
+static Error *choose_template(const Recipe *recipe, size_t source_count, uint64_t *template) {
+    const Options *options = &recipe->options;
+    int64_t wanted = options_has(options, OPTION_TEMPLATE) ? options->template : TEMPLATE_BASE;
+    if (wanted == TEMPLATE_BASE && options_has(options, OPTION_TEMPLATE) && !options_has(options, OPTION_BASE))
+        return error_usage("the template cannot be the base, as there is none");
+    *template = wanted >= 0                                   ? (uint64_t)wanted
+                : wanted == TEMPLATE_BASE && recipe->has_base ? source_count
+                                                              : source_count - 1;
+    if (*template >= source_count + recipe->has_base)
+        return error_usage("there is no template %" PRIu64 ": %zu sources are selected, counted from 0", *template,
+                           source_count);
+    return NULL;
+}
+
 Error *recipe_make(Arena *arena, const Selection *selection, const Options *options, const Command *command,
                    Recipe *recipe) {
     *recipe = (Recipe){.options = *options, .command = command};
     Candidates chosen = selection->chosen;
     FOR_EACH (warning, selection->warnings)
         VEC_PUSH(arena, &recipe->warnings, arena_string(arena, *warning));
+    TRY(merging_choose(recipe, selection));
     const Weighting *weighting = &options->weighting;
     if (weighting->kind == WEIGHTS_LIST && weighting->list.count != chosen.count)
         return error_usage("there are %zu weights for %zu selected sources; give one for each", weighting->list.count,
                            chosen.count);
     if (weighting->kind == WEIGHTS_LIST && (command || weighting->is_from_path))
-        TRY(check_typed_order(arena, selection->set, &chosen, &weighting->list, command));
-    bool is_numbered = options_has(options, OPTION_TEMPLATE) && options->template >= 0;
-    uint64_t template = is_numbered ? (uint64_t)options->template : chosen.count - 1;
-    if (template >= chosen.count)
-        return error_usage("there is no template %" PRIu64 ": %zu sources are selected, counted from 0", template,
-                           chosen.count);
+        TRY(check_typed_order(arena, selection->set, &chosen, &options->parameters[PARAMETER_WEIGHT].values, command));
+    if (parameters_depend_on_order(options) && (command || options->has_lists_from_path))
+        TRY(check_typed_order(arena, selection->set, &chosen, NULL, command));
+    uint64_t template = 0;
+    TRY(choose_template(recipe, chosen.count, &template));
     double *weights = NEW_ARRAY(arena, double, chosen.count);
     fill_weights(weighting, weights, chosen.count);
-    for (size_t i = 0; i < chosen.count; i++) {
-        size_t position = add_ingredient(arena, recipe, chosen.items[i], weights[i]);
+    FOR_EACH (alpha, options->parameters[PARAMETER_ALPHA].values) {
+        weights[0] = 1 - alpha->items[0];
+        weights[1] = alpha->items[0];
+    }
+    for (size_t i = 0; i < chosen.count + recipe->has_base; i++) {
+        size_t position = i < chosen.count ? add_ingredient(arena, recipe, chosen.items[i], weights[i])
+                                           : add_ingredient(arena, recipe, selection->base, 1);
         if (i == template)
             recipe->template = position;
     }
-    return settle_divisor(recipe);
+    return recipe->is_plain ? settle_divisor(recipe) : merging_settle(arena, recipe);
 }

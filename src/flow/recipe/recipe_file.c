@@ -64,7 +64,12 @@ static const char *scalar_text(Arena *arena, const cJSON *item) {
 
 static Error *set_option(Parser *parser, OptionId id, const char *value) {
     bool is_path = option_info(id)->flags & OPTION_NAMES_FILE;
-    return options_set(parser->arena, parser->options, id, is_path && *value ? resolve(parser, value) : value);
+    bool names_base = id == OPTION_BASE && *value && *value != '@';
+    TRY(options_set(parser->arena, parser->options, id,
+                    (is_path && *value) || names_base ? resolve(parser, value) : value));
+    if (names_base)
+        parser->search->base = (Wanted){parser->options->base, NO_STEP, NULL, arena_string(parser->arena, value)};
+    return NULL;
 }
 
 static Error *parse_option(Parser *parser, const cJSON *item) {
@@ -144,7 +149,9 @@ static Error *settle_weights(Parser *parser, const cJSON *divisor) {
         return error_new("some sources have a \"weight\" and some have none; give one for each");
     if (parser->weight_count && options_has(parser->options, OPTION_WEIGHTS))
         return error_new("it has both the option weights and a \"weight\" for each source; remove one");
-    parser->search->is_final = parser->weight_count > 0;
+    /* A recipe that was saved with a gradient for alpha has that in place of weights. */
+    bool has_saved_alpha = options_has(parser->options, OPTION_ALPHA) && parser->search->wanted.items[0].fingerprint;
+    parser->search->is_final = parser->weight_count > 0 || has_saved_alpha;
     if (parser->weight_count)
         TRY(options_set(parser->arena, parser->options, OPTION_WEIGHTS, parser->weights.data));
     if (!divisor)
@@ -193,12 +200,16 @@ Error *recipe_file_parse(Arena *arena, Span text, const char *folder, Search *se
     cJSON_ArrayForEach (item, given)
         TRY(parse_option(&parser, item));
     cJSON_ArrayForEach (item, root) {
-        if (!string_matches(item->string, "avgfs sources divisor assets-fingerprint options"))
+        if (!string_matches(item->string, "avgfs sources divisor assets-fingerprint base-fingerprint options"))
             TRY(parse_option(&parser, item));
     }
     if (assets && !cJSON_IsNull(assets) && !cJSON_IsString(assets))
         return error_new("\"assets-fingerprint\" is not valid");
     search->assets_fingerprint = options_has(options, OPTION_ASSETS) && assets ? assets->valuestring : NULL;
+    const cJSON *base = json_get(root, "base-fingerprint");
+    if (base && !cJSON_IsNull(base) && !cJSON_IsString(base))
+        return error_new("\"base-fingerprint\" is not valid");
+    search->base.fingerprint = json_get_string(root, "base-fingerprint");
     TRY(recipe_migrate(arena, version, options));
     return settle_weights(&parser, json_get(root, "divisor"));
 }

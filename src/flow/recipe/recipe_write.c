@@ -1,5 +1,5 @@
 /* Saving a recipe. Every option is spelled out, so that a later change of a default cannot change what it gives. */
-#include "flow/recipe/recipe.h"
+#include "flow/recipe/parameters.h"
 #include "flow/source/fingerprint.h"
 
 #include <inttypes.h>
@@ -34,25 +34,43 @@ static bool needs_no_normalize(const Recipe *recipe) {
     double sum = 0;
     FOR_EACH (ingredient, recipe->ingredients)
         sum += ingredient->weight;
-    return recipe->has_fixed_divisor && recipe->divisor == sum;
+    return recipe->is_plain && recipe->has_fixed_divisor && recipe->divisor == sum;
 }
 
 static void write_options(const Recipe *recipe, Text *text) {
     const char *separator = "";
     for (OptionId id = 0; id < OPTION_COUNT; id++) {
-        Strings values = recipe->options.given[id];
+        Strings values = recipe->options.given[id], in_force = recipe_method_option(text->arena, recipe, id);
         const char *value = NULL;
         /* Repeated sources were merged, which may have moved the template. */
         if (id == OPTION_TEMPLATE && (values.count || recipe->template + 1 != recipe->ingredients.count))
-            value = arena_format(text->arena, "%zu", recipe->template);
+            value = recipe->template == recipe_source_count(recipe)
+                        ? "base"
+                        : arena_format(text->arena, "%zu", recipe->template);
+        else if (id == OPTION_BASE && recipe->has_base)
+            value = recipe->ingredients.items[recipe_source_count(recipe)].candidate.source->catalog->path;
+        else if (in_force.count)
+            values = in_force;
         else if (id == OPTION_NO_NORMALIZE && needs_no_normalize(recipe))
             value = "true";
-        else if (option_info(id)->flags & (OPTION_SELECTS | OPTION_MOUNT_WIDE))
+        else if (option_info(id)->flags & (OPTION_SELECTS | OPTION_MOUNT_WIDE | OPTION_MERGES))
             continue;
         text_add(text, separator);
         write_option(text, id, value ? (Strings){&value, 1, 1} : values);
         separator = ",";
     }
+}
+
+static void write_weight(const Recipe *recipe, const Ingredient *ingredient, Text *text) {
+    if (recipe_has_alpha_gradient(recipe))
+        return;
+    const char *quote = ingredient->stated.count > 1 ? "\"" : "";
+    text_format(text, ", \"weight\": %s", quote);
+    if (recipe->is_plain)
+        text_double(text, ingredient->weight);
+    else
+        gradient_write(text, &ingredient->stated);
+    text_add(text, quote);
 }
 
 static Error *write_sources(const Recipe *recipe, Cache *cache, Text *text) {
@@ -62,25 +80,30 @@ static Error *write_sources(const Recipe *recipe, Cache *cache, Text *text) {
         sources[i] = recipe->ingredients.items[i].candidate.source;
     Strings fingerprints;
     TRY(fingerprint_sources(text->arena, sources, count, cache, &fingerprints));
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < recipe_source_count(recipe); i++) {
         const Ingredient *ingredient = &recipe->ingredients.items[i];
         text_format(text, "%s\n    {\"path\": ", i ? "," : "");
         json_quote_path(text, sources[i]->catalog->path);
         if (ingredient->candidate.step == NO_STEP)
-            text_add(text, ", \"step\": null, \"weight\": ");
+            text_add(text, ", \"step\": null");
         else
-            text_format(text, ", \"step\": %" PRId64 ", \"weight\": ", ingredient->candidate.step);
-        text_double(text, ingredient->weight);
+            text_format(text, ", \"step\": %" PRId64, ingredient->candidate.step);
+        write_weight(recipe, ingredient, text);
         text_format(text, ", \"fingerprint\": \"%s\"}", fingerprints.items[i]);
     }
+    text_add(text, "\n  ]");
+    if (recipe->has_base)
+        text_format(text, ",\n  \"base-fingerprint\": \"%s\"", fingerprints.items[count - 1]);
     return NULL;
 }
 
 Error *recipe_file_write(const Recipe *recipe, const Catalog *assets, Cache *cache, Text *text) {
     text_format(text, "{\n  \"avgfs\": %d,\n  \"sources\": [", RECIPE_VERSION);
     TRY(write_sources(recipe, cache, text));
-    text_add(text, "\n  ],\n  \"divisor\": ");
-    text_double(text, recipe->divisor);
+    if (recipe->is_plain) {
+        text_add(text, ",\n  \"divisor\": ");
+        text_double(text, recipe->divisor);
+    }
     if (options_has(&recipe->options, OPTION_ASSETS)) {
         const char *fingerprint;
         TRY(fingerprint_assets(text->arena, assets, cache, &fingerprint));

@@ -2,6 +2,7 @@
  * the choice is made again. Anything else that does not open is refused, so that damage never shifts a window. */
 #include "checkpoint/naming/files.h"
 #include "checkpoint/naming/steps.h"
+#include "core/base/disk.h"
 #include "core/io/json.h"
 #include "flow/recipe/select_private.h"
 
@@ -16,6 +17,7 @@ typedef struct {
     const Command *command;
     Selection *selection;
     bool follow;
+    const Save *base; /* if the base is among the set's sources */
 
     /* Of one round, by position among the available. */
     Opened *opened; /* save is NULL until it is opened */
@@ -52,7 +54,9 @@ static Error *apply_skips(Window *window) {
     for (size_t i = 0; i < set->candidates.count; i++) {
         for (size_t j = 0; is_skipped[i] && j < available->count; j++)
             available->items[j].has_successor |= available->items[j].run == set->candidates.items[i].run;
-        if (!is_skipped[i])
+        /* Where sources are named by position or step, the base keeps its place until they have been chosen. */
+        bool is_named = options_has(window->options, OPTION_PICK) || options_has(window->options, OPTION_STEPS);
+        if (!is_skipped[i] && (is_named || set->candidates.items[i].save != window->base))
             VEC_PUSH(window->arena, available, set->candidates.items[i]);
     }
     return NULL;
@@ -241,10 +245,11 @@ static Error *check_order(const SourceSet *set, const Options *options) {
                       "Or choose with --pick, and give a list of --weights.");
 }
 
-Error *selection_make(Arena *arena, const SourceSet *set, const Options *options, const Command *command,
-                      Selection *selection) {
-    *selection = (Selection){.set = set};
-    Window window = {arena, options, command, selection, .follow = set->search->follow};
+static Error *select_sources(Window window) {
+    Arena *arena = window.arena;
+    Selection *selection = window.selection;
+    const SourceSet *set = selection->set;
+    const Options *options = window.options;
     TRY(check_order(set, options));
     TRY(apply_skips(&window));
     Choice choice;
@@ -255,9 +260,39 @@ Error *selection_make(Arena *arena, const SourceSet *set, const Options *options
     FOR_EACH (position, choice.chosen) {
         Candidate candidate = *candidate_at(&window, *position);
         candidate.source = window.opened[*position].source;
-        VEC_PUSH(arena, &selection->chosen, candidate);
+        if (candidate.save != window.base)
+            VEC_PUSH(arena, &selection->chosen, candidate);
     }
+    return selection->chosen.count ? NULL : error_because(CAUSE_TOO_FEW_SOURCES, "no source is left beside the base");
+}
+
+static Error *select_base(Window *window) {
+    const SourceSet *set = window->selection->set;
+    const Options *options = window->options;
+    if (options->base && !string_equal(options->base, set->search->base.path))
+        return error_usage(
+            "a base is named when the sources are opened; later it can only be one of them, as in @base:0");
+    Options picking = {0};
+    if (!options->base)
+        picking.given[OPTION_SKIP] = options->given[OPTION_SKIP];
+    TRY(options_set(window->arena, &picking, OPTION_PICK,
+                    arena_format(window->arena, "%" PRId64, options->base ? 0 : options->base_position)));
+    Selection picked = {.set = options->base ? set->base : set};
+    TRY(select_sources((Window){window->arena, &picking, NULL, &picked, .follow = picked.set->search->follow}));
+    Candidate *base = &window->selection->base;
+    *base = picked.chosen.items[0];
+    window->base =
+        options->base ? map_get(&set->saves, disk_resolve(window->arena, save_path(base->save))) : base->save;
     return NULL;
+}
+
+Error *selection_make(Arena *arena, const SourceSet *set, const Options *options, const Command *command,
+                      Selection *selection) {
+    *selection = (Selection){.set = set};
+    Window window = {arena, options, command, selection, .follow = set->search->follow};
+    if (options_has(options, OPTION_BASE))
+        TRY_IN(select_base(&window), "the base");
+    return select_sources(window);
 }
 
 Error *selection_list_json(const SourceSet *set, const Options *options, Text *text) {
@@ -292,7 +327,7 @@ Error *selection_list_json(const SourceSet *set, const Options *options, Text *t
 }
 
 uint64_t selection_identity(const Selection *selection) {
-    uint64_t identity = 1;
+    uint64_t identity = selection->base.save ? save_identity(selection->base.save) : 1;
     FOR_EACH (candidate, selection->chosen) {
         uint64_t facts[] = {identity, save_identity(candidate->save)};
         identity = hash_bytes(facts, sizeof facts);

@@ -7,6 +7,7 @@
 typedef struct {
     const SourceSet *set;
     Candidates chosen;    /* in recipe order, each with its source */
+    Candidate base;       /* its source is NULL if there is none */
     Candidates available; /* the set's, less those that were left out here */
     Strings notes, warnings;
     bool is_provisional; /* a save that was not whole had a say in it */

@@ -1,4 +1,5 @@
 #include "flow/session/choice.h"
+#include "flow/recipe/parameters.h"
 #include "flow/session/session_private.h"
 
 Error *choice_of_session(Arena *arena, Session *session, Choice *choice) {
@@ -14,6 +15,7 @@ Error *choice_derive(Arena *arena, Session *session, const Choice *base, const O
             return error_usage("the option %s can only be given when the sources are opened", option_info(id)->name);
     Options on_top = *overrides;
     on_top.weighting.is_from_path = true;
+    on_top.has_lists_from_path = parameters_depend_on_order(&on_top);
     *choice = (Choice){0};
     TRY(options_merge(arena, &base->options, &on_top, &choice->options));
     return selection_make(arena, session->set, &choice->options, NULL, &choice->selection);

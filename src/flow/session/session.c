@@ -99,13 +99,17 @@ Error *session_open(const SessionRequest *request, Session **opened) {
 
     TRY(read_arguments(session));
     TRY(check_portable_sources(session));
+    TRY(method_check_options(&session->options));
     TRY(make_engine(session));
     Search *search = &session->search;
     search->follow = session->options.follow && request->mount_point;
     search->rules = (StoreRules){request->shared, request->mount_point, request->visit_times};
     search->cache = engine_cache(session->setting.engine);
     search->skip = session->options.given[OPTION_SKIP];
-    search->is_counted = session->options.weighting.list.count == search->wanted.count;
+    search->is_counted = session->options.weighting.list.count == search->wanted.count ||
+                         (options_has(&session->options, OPTION_ALPHA) && search->wanted.count == 2);
+    if (options_has(&request->options, OPTION_BASE))
+        search->base = (Wanted){.path = session->options.base, .step = NO_STEP};
     search->command = &session->command;
     search->working_folder = path_absolute(arena, ".");
     TRY(assets_open(arena, &session->options, search->rules, search->cache, &session->setting.assets));
@@ -195,6 +199,8 @@ Strings session_source_paths(Session *session, Arena *arena) {
     Strings paths = {0};
     FOR_EACH (path, session->other_paths)
         VEC_PUSH(arena, &paths, arena_string(arena, *path));
+    if (session->set->base)
+        VEC_PUSH(arena, &paths, arena_string(arena, save_path(session->set->base->candidates.items[0].save)));
     /* A mount point is empty, so it covers no checkpoint, though it may cover a run that has none yet. */
     FOR_EACH (candidate, session->set->candidates) {
         if (!session->request->mount_point)

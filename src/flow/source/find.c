@@ -127,6 +127,29 @@ static void find_stale(Finder *finder) {
     finder->set->next_watched = count ? next % count : 0;
 }
 
+static void release_base(void *set) {
+    source_set_release(set);
+}
+
+/* It is one checkpoint, whatever the sources are, and is not followed. */
+static Error *find_base(Finder *finder) {
+    const Search *search = finder->search;
+    SourceSet **base = &finder->set->base;
+    if (finder->previous) {
+        *base = source_set_retain(finder->previous->base);
+    } else {
+        Search alone = {.wanted = {(Wanted *)&search->base, 1, 1},
+                        .is_final = true,
+                        .rules = search->rules,
+                        .cache = search->cache,
+                        .working_folder = search->working_folder};
+        TRY_IN(sources_find(&alone, NULL, base), "the base");
+        (*base)->search = arena_copy((*base)->arena, &alone, sizeof alone);
+    }
+    arena_defer(finder->arena, release_base, *base);
+    return NULL;
+}
+
 static Error *find_all(void *context) {
     Finder *finder = context;
     const Search *search = finder->search;
@@ -134,6 +157,8 @@ static Error *find_all(void *context) {
         return error_new("more than the limit of 4,096 sources");
     finder->set->probes = arena_new();
     finder->is_skip_used = NEW_ARRAY(finder->arena, bool, search->skip.count);
+    if (search->base.path)
+        TRY(find_base(finder));
     if (finder->previous)
         find_stale(finder);
     for (; finder->typed_at < search->wanted.count; finder->typed_at++)
@@ -158,6 +183,8 @@ Error *sources_find(const Search *search, const SourceSet *previous, SourceSet *
 
 void source_set_let_go(SourceSet *set) {
     arena_free(STEAL(set->probes));
+    if (set->base)
+        arena_free(STEAL(set->base->probes));
 }
 
 SourceSet *source_set_retain(SourceSet *set) {

@@ -15,6 +15,7 @@ typedef struct {
 
 typedef struct {
     VEC(Wanted) wanted;
+    Wanted base;                    /* its path is NULL if none is named */
     const char *assets_fingerprint; /* a recipe's, or NULL */
     Strings sources_in;             /* where a recipe's paths are looked for first */
     Strings skip;
@@ -42,12 +43,13 @@ typedef struct {
 typedef VEC(Candidate) Candidates;
 
 /* Immutable once it is shared, and reference-counted. */
-typedef struct {
+typedef struct SourceSet {
     atomic_uint references;
     Arena *arena;
     const Search *search;
-    Candidates candidates; /* in recipe order */
-    Strings notes;         /* runs, and what was skipped */
+    Candidates candidates;  /* in recipe order */
+    struct SourceSet *base; /* of the search's base alone; or NULL */
+    Strings notes;          /* runs, and what was skipped */
     Strings warnings;
     const char *doubt; /* why that order may not be the order in time; or NULL */
 

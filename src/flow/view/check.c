@@ -148,6 +148,9 @@ Error *check_run(Arena *arena, View *view, CheckDepth depth, const CheckWatch *w
         return error_usage("there is nothing to check: this view only follows a run");
     Plan plan;
     TRY(plan_for_check(arena, view, &plan));
+    if (!view->recipe.is_plain && depth != CHECK_NON_FINITE)
+        return error_usage("check compares the sources with one weighted average, so it takes no method, base, "
+                           "gradient or weights-for\nTo compare a base too, give it as a source.");
     *check = (Check){.is_finite = true, .has_adapters = plan.has_adapters, .factors_error = plan.lora_factors_error};
     Survey survey = {.arena = arena, .engine = view->setting.engine, .check = check};
     list_sources(&survey, &view->recipe);

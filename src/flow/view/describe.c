@@ -1,4 +1,5 @@
 /* A view in words and tables. */
+#include "flow/recipe/parameters.h"
 #include "flow/view/view_private.h"
 
 #include <inttypes.h>
@@ -8,12 +9,42 @@ enum { LISTED_SOURCES = 40, LISTED_NAMES = 8, LISTED_NOTES = 20 };
 
 static const char *const fate_names[] = {"averaged", "copied", "dropped"};
 
+static const char *weight_text(Arena *arena, const Recipe *recipe, size_t position) {
+    const Ingredient *ingredient = &recipe->ingredients.items[position];
+    if (recipe->is_plain)
+        return arena_format(arena, "%.4g", ingredient->weight / recipe->divisor);
+    if (position == recipe_source_count(recipe))
+        return "base";
+    if (recipe_has_alpha_gradient(recipe))
+        return position ? "alpha" : "1-alpha";
+    if (!method_uses(recipe->method, OPTION_WEIGHTS))
+        return "-";
+    Text text = {.arena = arena};
+    FOR_EACH (point, ingredient->stated)
+        text_format(&text, "%s%.4g", text.length ? "~" : "", *point);
+    return text_string(&text);
+}
+
+static void describe_method(const Recipe *recipe, Text *text) {
+    text_format(text, "method: %s", recipe->method->name);
+    for (OptionId id = 0; id < OPTION_COUNT; id++) {
+        const OptionInfo *info = option_info(id);
+        Strings values = id == OPTION_METHOD ? (Strings){0} : recipe_method_option(text->arena, recipe, id);
+        FOR_EACH (value, values) {
+            text_format(text, ", %s%s%s", !info->argument && string_equal(*value, "false") ? "no-" : "", info->name,
+                        info->argument ? " " : "");
+            text_escaped(text, info->argument ? *value : "");
+        }
+    }
+    text_add(text, "\n");
+}
+
 static void describe_source(const View *view, size_t position, Text *text) {
     const Recipe *recipe = &view->recipe;
     const Ingredient *ingredient = &recipe->ingredients.items[position];
     const Candidate *candidate = &ingredient->candidate;
     const char *step = candidate->step == NO_STEP ? "-" : arena_format(text->arena, "%" PRId64, candidate->step);
-    text_format(text, "%10s  %8.4g  ", step, ingredient->weight / recipe->divisor);
+    text_format(text, "%10s  %8s  ", step, weight_text(text->arena, recipe, position));
     text_escaped(text, candidate->label);
     if (candidate->note)
         text_format(text, "  (%s)", candidate->note);
@@ -103,6 +134,8 @@ void view_describe(const View *view, Text *text) {
         else if (i == LISTED_SOURCES / 2)
             text_format(text, "%10s  %8s  and %zu more\n", "...", "...", count - LISTED_SOURCES);
     }
+    if (count && !view->recipe.is_plain)
+        describe_method(&view->recipe, text);
     if (count)
         describe_tensors(view, text);
     else

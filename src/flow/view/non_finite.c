@@ -105,10 +105,15 @@ const MixWitness *view_witness(View *view) {
 
 void view_watch_mixes(View *view) {
     const MixWitness *witness = view_witness(view);
+    bool is_remote = false;
+    FOR_EACH (ingredient, view->recipe.ingredients)
+        is_remote |= ingredient->candidate.source->catalog->facts.is_remote;
     FOR_EACH (output, view->plan.outputs) {
         /* The plan made them in this view's arena, and no other thread has seen them yet. */
         for (Mix *mix = (Mix *)(*output)->mix; mix; mix = (Mix *)mix->first_rows) {
             mix->witness = witness;
+            if (mix->merge)
+                merge_share(mix->merge, engine_tallies(view->setting.engine), is_remote);
             if (view->recipe.options.allow_non_finite)
                 mix->non_finite = NON_FINITE_ALLOW;
         }

@@ -1,4 +1,5 @@
 /* The command that made a view, changed so that it gives a sound one. */
+#include "flow/recipe/parameters.h"
 #include "flow/view/view_private.h"
 
 #include <math.h>
@@ -94,22 +95,28 @@ static bool can_skip(const Recipe *recipe) {
             (option_info(id)->flags & OPTION_SELECTS || id == OPTION_TEMPLATE))
             return false;
     }
-    return repeatable(recipe);
+    Weighing weighing = recipe->rule.weighing;
+    return repeatable(recipe) && !parameters_depend_on_order(options) && weighing != WEIGH_SLERP &&
+           weighing != WEIGH_NUSLERP;
 }
 
 Error *hint_command_with(Arena *arena, Error *error, const Recipe *recipe, const char *options) {
-    if (repeatable(recipe))
-        return command_hint(error, recipe->command, options);
+    if (repeatable(recipe) || !recipe->is_plain)
+        return command_hint(error, repeatable(recipe), options);
     return hint_spelled_out(arena, error, recipe, NEW_ARRAY(arena, const char *, recipe->ingredients.count), options,
                             options);
 }
 
 Error *hint_command_without(Arena *arena, Error *error, const Recipe *recipe, const char *const *left_out) {
+    if (recipe->has_base && left_out[recipe_source_count(recipe)])
+        return error_hint(error, "The base is at fault, so give another as --base.");
     Text skips = {.arena = arena};
     for (size_t i = 0; i < recipe->ingredients.count; i++)
         if (left_out[i])
             skip_add_option(&skips, recipe->ingredients.items[i].candidate.label);
     if (can_skip(recipe))
         return command_hint(error, recipe->command, text_string(&skips));
+    if (!recipe->is_plain)
+        return error_hint(error, "Give other sources, and a value for each of those in any list.");
     return hint_spelled_out(arena, error, recipe, left_out, "", text_string(&skips));
 }

@@ -34,8 +34,8 @@ static void add_view_options(Text *text, const char *title, unsigned flags) {
     text_format(text, "\n%s:\n", title);
     for (OptionId id = 0; id < OPTION_COUNT; id++) {
         const OptionInfo *option = option_info(id);
-        if ((option->flags & (OPTION_SELECTS | OPTION_MOUNT_WIDE)) == flags)
-            add_option(text, 0, option->name, option->argument, option->help);
+        if ((option->flags & (OPTION_SELECTS | OPTION_MOUNT_WIDE | OPTION_MERGES)) == flags)
+            add_option(text, 0, option->name, id == OPTION_METHOD ? "NAME" : option->argument, option->help);
     }
 }
 
@@ -51,6 +51,7 @@ Error *command_help(Invocation *invocation) {
     for (CommandId id = 0; id < COMMAND_COUNT; id++)
         add_entry(&text, command_info(id)->name, command_info(id)->help);
     add_view_options(&text, "Which sources, and their weights", OPTION_SELECTS);
+    add_view_options(&text, "Merges beyond the average", OPTION_MERGES);
     add_view_options(&text, "What the view holds", 0);
     add_view_options(&text, "The whole mount", OPTION_MOUNT_WIDE);
     text_add(&text, "\nThe program:\n");

@@ -2,6 +2,8 @@
 #include "checkpoint/naming/keys.h"
 #include "front/library/library_private.h"
 
+#include <math.h>
+
 static void list_sources(avgfs_view *view) {
     const Recipe *recipe = view_recipe(view->plan);
     FOR_EACH (ingredient, recipe->ingredients) {
@@ -9,7 +11,8 @@ static void list_sources(avgfs_view *view) {
         const Catalog *catalog = candidate->source->catalog;
         VEC_PUSH(view->arena, &view->sources,
                  (avgfs_source){catalog->path, candidate->step == NO_STEP ? -1 : candidate->step,
-                                ingredient->weight / recipe->divisor, catalog->facts.newest_ns});
+                                recipe->is_plain ? ingredient->weight / recipe->divisor : NAN,
+                                catalog->facts.newest_ns});
     }
 }
 

@@ -117,7 +117,7 @@ class View:
         self.close()
 
     def __repr__(self) -> str:
-        terms = [f"{source.weight:.4g} * {source.path!r}" for source in self._sources]
+        terms = [f"{source.weight:.4g} * {source.path!r}".removeprefix("nan * ") for source in self._sources]
         if len(terms) > LISTED_SOURCES:
             terms[LISTED_SOURCES // 2 : -LISTED_SOURCES // 2] = [f"{len(terms) - LISTED_SOURCES} more"]
         return f"<avgfs.View{'' if self._handle else ' (closed)'}: {' + '.join(terms)}>"
