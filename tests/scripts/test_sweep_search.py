@@ -305,3 +305,11 @@ def test_wrong_use_shows_before_any_evaluation(view, options):
 def test_a_page_replaces_no_other_kind_of_file(view):
     with pytest.raises(avgfs.Refused, match="not a web page"):
         avgfs.sweep(view, None, distance, html="score.sh")
+
+
+def test_a_saved_score_serves_only_the_function_that_gave_it(view):
+    def named(metric):
+        return lambda candidate: two_losses(candidate)[metric]
+
+    functions = [named("ood"), named("n"), lambda _: 7, lambda _: 8]
+    assert [avgfs.sweep(view, ["@last:1"], each, results="r.tsv")[0].score for each in functions] == [4, 16, 7, 8]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import inspect
 import json
@@ -44,6 +45,10 @@ def describe(function: Callable[..., Any]) -> list[str]:
     # Two lambdas may share a line, and one function may be bound to other settings.
     bound = [*getattr(function, "args", ()), *getattr(function, "keywords", {}).values()]
     bound += [*(getattr(inner, "__defaults__", None) or ()), *(code.co_consts + code.co_names if code else ())]
+    # Enclosed numbers are mostly counters, which differ from run to run.
+    for cell in getattr(inner, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):
+            bound += [cell.cell_contents] if isinstance(cell.cell_contents, (str, Path)) else []
     settings = repr([value for value in bound if isinstance(value, (str, int, float, Path))])
     return [getattr(inner, "__qualname__", ""), hashlib.sha256((text + settings).encode()).hexdigest()]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import itertools
 import math
@@ -48,6 +49,15 @@ def name_of(options: Mapping[str, Any]) -> str:
     return "".join(f"@{name.replace('_', '-')}:{spell(value)}" for name, value in options.items()) or OWN
 
 
+def as_setting(text: str) -> Setting:
+    """A number, where that is spelled the same."""
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            if str(kind(text)) == text and math.isfinite(kind(text)):
+                return kind(text)
+    return text
+
+
 def parse_values(text: str) -> Range | list[Setting]:
     """A,B,C or LOW..HIGH."""
     if found := RANGE.fullmatch(text):
@@ -56,7 +66,7 @@ def parse_values(text: str) -> Range | list[Setting]:
     values = [value.strip() for value in text.split(",")]
     if ".." in text or not all(values):
         raise Misuse(f"expected values as A,B,C or a range as LOW..HIGH, not {text}")
-    return list(values)
+    return list(map(as_setting, values))
 
 
 def grid(axes: Mapping[str, Sequence[Setting]]) -> list[Candidate]:

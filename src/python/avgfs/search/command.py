@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import re
 import signal
 import sys
 from contextlib import ExitStack
@@ -29,6 +30,7 @@ from .verdict import findings
 from .views import OWN, Views, as_name, parse
 
 ADVICE = "Say which number ranks: by its name, as in --metric NAME:min, or with --score REGEX."
+LIKE_A_VIEW = re.compile(r"@|[a-z_-]+:")
 SELECTORS = {"last", "steps", "pick", "best"}
 
 
@@ -50,7 +52,7 @@ def open_views(args: argparse.Namespace, stack: ExitStack) -> Views:
         args.plan.views = [mount.view_name(word) for word in rest]
         args.plan.baseline = args.baseline and mount.view_name(args.baseline)
         return mount
-    named = [word for word in rest if word == OWN or (word.startswith("@") and not os.path.exists(word))]
+    named = [word for word in rest if word == OWN or (LIKE_A_VIEW.match(word) and not os.path.exists(word))]
     args.sources = [first, *(word for word in rest if word not in named)]
     args.plan.views = list(map(as_name, named))
     args.plan.baseline = args.baseline and as_name(args.baseline)

@@ -17,6 +17,7 @@ from .verdict import findings
 START = "<!doctype html>"
 SHADES = 9
 MOST_CURVES = 12
+ROWS_ABOVE_CHARTS = 12
 TONES = {"baseline": "duplicate", "tied": "far", "pareto": "better"}
 
 
@@ -146,6 +147,7 @@ def page(ranking: Ranking, subject: str, evaluation: str) -> str:
     listings = [listing(ranking, "Ranking")]
     if ranking.confirmation:
         listings.append(listing(ranking.confirmation, "On the confirming data"))
+    ordered = [*listings, *sections] if len(ranking) <= ROWS_ABOVE_CHARTS else [*sections, *reversed(listings)]
     title = f"Best: {ranking.winner.view}" if ranking.winner else "No candidate has a score"
     found = "".join(f'<li class="{tone}">{text(sentence)}' for tone, sentence in findings(ranking))
     return (
@@ -155,7 +157,7 @@ def page(ranking: Ranking, subject: str, evaluation: str) -> str:
         f"<style>\n{Path(__file__).with_name('report.css').read_text(encoding='utf-8')}</style>\n<body>\n"
         f"<header><p class=note>avgfs sweep &middot; {len(ranking)} candidates from {text(subject)} &middot; "
         f"scored by <code>{text(evaluation)}</code></p><h1>{text(title)}</h1><ul class=findings>{found}</ul></header>\n"
-        f'<main class="columns sweep">\n{"".join([*listings, *sections])}</main>\n'
+        f'<main class="columns sweep">\n{"".join(ordered)}</main>\n'
     )
 
 

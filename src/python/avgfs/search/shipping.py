@@ -10,6 +10,7 @@ from pathlib import Path
 
 from .._scripts import FILE_SUFFIXES, RECIPE_SUFFIX, find_avgfs
 from .errors import Misuse, Refusal
+from .metrics import mean
 from .ranking import Ranking, Result
 
 
@@ -31,8 +32,8 @@ def card_scores(ranking: Ranking, chosen: str, data: str) -> dict[str, float]:
     for result in ranking.scored:
         if result.view == chosen or result is ranking.baseline:
             whose = "" if result.view == chosen else f" of the baseline {result.view}"
-            for name in map(ranking.name_of, range(len(ranking.goals))):
-                scores[f"{name}{whose}, on {data}"] = result.metrics[name]
+            for index, value in enumerate(result.values):
+                scores[f"{ranking.name_of(index)}{whose}, on {data}"] = mean(value)
     if ranking.confirmation:
         scores.update(card_scores(ranking.confirmation, chosen, "data that took no part in the choice"))
     return scores
