@@ -58,6 +58,7 @@ def main() -> None:
     )
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
     dataset = [{"input_ids": tokens, "labels": tokens} for tokens in passages]
+    tokenizer.pad_token = tokenizer.eos_token
     transformers.Trainer(model, arguments, train_dataset=dataset, processing_class=tokenizer).train()
 
 

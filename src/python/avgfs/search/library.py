@@ -90,7 +90,7 @@ class Unmounted(Derived):
         if time.monotonic() - self.looked > SECONDS_BETWEEN_LOOKS:
             self.open(may_be_short=True)
             self.looked = time.monotonic()
-        step = self.own and self.own._sources[-1].step
+        step = self.own._sources[-1].step if self.own else None
         if step is not None and step < 0:
             raise Refusal("following needs a step, in each checkpoint's name or state")
         return None if step is None else f"@max-step:{step}"
