@@ -11,7 +11,8 @@ from safetensors.numpy import load_file, save_file
 import driver
 from compare import assert_same, list_tree, read_tree
 from gguf_files import KEYS, MATRICES, TOKENS, as_q8_0, random_blocks, random_tensors, read, read_keys, write
-from oracle import BFLOAT16, average, average_states
+from merge_oracle import merge
+from oracle import BFLOAT16, average, average_states, round_once
 
 STATES = [random_tensors(seed) for seed in range(3)]
 DECODED = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
@@ -240,6 +241,37 @@ def test_library(run, tmp_path):
         assert_same({name: view.get_tensor(name) for name in view.keys()}, average_states(STATES[1:]))
     with avgfs.open(run, dtype="q8_0", framework="np") as view, pytest.raises(avgfs.Refused, match="q8_0"):
         view.get_tensor(MATRICES[0])
+
+
+def test_a_sweep_exports_the_winner(tmp_path):
+    wanted = average_states(STATES[1:])
+    write_run(tmp_path / "run", **SPLIT)
+
+    def distance(candidate):
+        return float(abs(candidate.get_tensor("cls.weight") - wanted["cls.weight"]).sum())
+
+    with avgfs.open(tmp_path / "run", framework="np") as view:
+        avgfs.sweep(view, ["@last:1", "@last:2", "@last:3"], distance, export=tmp_path / "best", progress=False)
+    assert_same(read(*sorted(tmp_path.glob("best/averaged-*-of-00003.gguf"))), wanted)
+
+
+@pytest.mark.parametrize("method", ["ties", "della"])
+def test_a_merge_of_quantised_parts_from_afar(tmp_path, slow_storage, mount, method):
+    states = [{"a.weight": random_blocks(n, "Q4_K", 300), "b.weight": random_blocks(n, "Q8_0")} for n in range(3)]
+    paths = [write(tmp_path / f"{name}.gguf", state, split_max_tensors=1) for name, state in zip("xyz", states)]
+    far = slow_storage(tmp_path)
+    base, *tuned = (far.path / path.name for path in paths)
+    view = mount("--dequantize", "--dtype", "q8_0", "--method", method, "--density", "0.5", "--base", base, *tuned)
+    expected = {}
+    for name in states[0]:
+        first, *others = (state[name].values() for state in states)
+        expected[name] = as_q8_0(round_once(merge(method, others, first, name=name, density=0.5), "float32"))
+    assert_same(read(*sorted(view.path.iterdir())), expected)
+
+
+def test_the_keys_of_a_base_count_too(tmp_path, refused):
+    base, tuned = pair(tmp_path, {"llama.rope.freq_base": 5e5}, {})
+    refused("--method", "task-arithmetic", "--base", base, tuned, says="llama.rope.freq_base")
 
 
 def test_harmless_differences(tmp_path, mount, assert_holds):
