@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 import oracle
 from compare import assert_same, list_tree, read_tree
 from driver import SUPPORT, run, wait_until
+from merge_oracle import merge
 
 KINDS = ["fsdp2", "two-ranks", "hybrid", "strided", "by-hand", "fsdp1", "fsdp1-mesh", "fsdp1-hybrid"]
 FILES = ["config.json", "model.safetensors"]
@@ -91,6 +92,14 @@ def test_sources_may_differ_in_sharding_and_format(saves, wholes, tmp_path):
     expected = oracle.average_states([load_file(sources[0]), *wholes], dtype="bfloat16")
     assert_same(load_file(tmp_path / "out/model.safetensors"), expected)
     assert "model.layers.0" in run("check", "--json", saves / "hybrid", status=None).stdout
+
+
+def test_a_merge_sees_whole_tensors(saves, wholes, tmp_path):
+    sources = [saves / "fsdp1/global_step_10", saves / "by-hand/global_step_20"]
+    run("export", "--method=ties", "--density=0.5", "--base", *sources, tmp_path / "out")
+    for name, tensor in load_file(tmp_path / "out/model.safetensors").items():
+        base, tuned = (state[name].numpy() for state in wholes)
+        assert_same(tensor, oracle.round_once(merge("ties", [tuned], base, density=0.5), "f4"), name)
 
 
 def test_a_step_means_its_actor_and_a_role_has_its_parents_step(verl, wholes, mount, refused):

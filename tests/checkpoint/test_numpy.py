@@ -15,7 +15,8 @@ from safetensors.numpy import load_file, save_file
 
 from compare import assert_same, list_tree
 from driver import run, wait_until
-from oracle import BFLOAT16, average, average_states
+from merge_oracle import merge
+from oracle import BFLOAT16, average, average_states, round_once
 
 
 def arrays(seed):
@@ -240,6 +241,14 @@ def test_the_library_a_sweep_and_check(tmp_path):
         avgfs.sweep(view, ["@last:1", "@last:2", "@last:3"], distance, export=tmp_path / "best", progress=False)
     assert_same(load(tmp_path / "best/averaged.npz"), wanted)
     assert "step-3.npz" in run("check", tmp_path, status=None).stdout
+
+
+def test_a_merge_has_true_checksums(tmp_path, mount):
+    name = "params/Dense_0/kernel:0"
+    base, *tuned = (state[name] for state in STATES)
+    write_run(tmp_path, [{"w": np.asfortranarray(array)} for array in (base, *tuned)])
+    view = mount("--method=ties", "--density=0.5", "--base", *sorted(tmp_path.iterdir()))
+    assert_same(load(view / "averaged.npz"), {"w": round_once(merge("ties", tuned, base, density=0.5), "f4")})
 
 
 def test_follow_sees_new_files(tmp_path, mount):
