@@ -103,3 +103,16 @@ def test_parts_and_force_and_refusals():
         Path("two/README.md").write_text(front)
         assert "README.md" in run("export", "--card", *sources, "out", status=1).stderr
     assert not Path("out").exists()
+
+
+def test_a_merge_names_its_method_and_base(tmp_path):
+    write(f"hub/models--org--base/snapshots/{COMMIT}", 1)
+    sources = [write("here/one", 2), write("here/two", 5)]
+    for name, base in (("hub", f"org/base@{COMMIT}"), ("local", write("here/origin", 1))):
+        run("export", "--card", "--method=ties", "--base", base, "--weights=1,3", *sources, f"{name}-ties")
+        assert not any(str(tmp_path).encode() in content for content in contents(f"{name}-ties").values())
+        card = ModelCard.load(f"{name}-ties/README.md")
+        assert card.data.base_model == (["org/base"] if name == "hub" else None)
+        assert "method: ties" in card.text and "| `two` |  | 3 |" in card.text and "|  | base |" in card.text
+        run("export", "--sources-in=here", f"{name}-ties/avgfs-recipe.json", f"{name}-again")
+        assert load_file(f"{name}-again/model.safetensors")["w"] == 1 + (1 + 3 * 4) / 4

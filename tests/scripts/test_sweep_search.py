@@ -313,3 +313,22 @@ def test_a_saved_score_serves_only_the_function_that_gave_it(view):
 
     functions = [named("ood"), named("n"), lambda _: 7, lambda _: 8]
     assert [avgfs.sweep(view, ["@last:1"], each, results="r.tsv")[0].score for each in functions] == [4, 16, 7, 8]
+
+
+def test_a_base_among_the_sources_is_never_left_out(tmp_path):
+    sources = [write(tmp_path / name, value) for name, value in (("origin", 1), ("a", 2), ("b", 11), ("c", 5))]
+    view = avgfs.open(*sources, base=sources[0], method="task-arithmetic", framework="np")
+    results = avgfs.sweep(view, None, number, leave_one_out=True)
+    left = {result.left_out and Path(result.left_out).name: result.score for result in results}
+    assert left == {None: 16, "a": 15, "b": 6, "c": 12}
+
+
+def test_the_printed_command_gives_a_merge_whose_base_is_a_position():
+    options = ("--min", "--method=linear", "run", "--vary=base=0", "--vary=scale=0.25,0.5")
+    subprocess.run(sweep(*options, *SCORE).stdout.splitlines()[-1], shell=True, check=True)
+    assert load_file("best-averaged/model.safetensors")["w"] == 3 + 0.25 * 3.5
+
+
+def test_a_search_over_alpha_finds_the_optimum(view):
+    results = avgfs.sweep(view.at(pick=[0, 1]), None, distance, vary={"alpha": "0..1"}, trials=25)
+    assert results[0].varied["alpha"] == pytest.approx(1 / 9, abs=0.02)

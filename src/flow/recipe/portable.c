@@ -31,7 +31,7 @@ PortablePath portable_path(Arena *arena, const char *path) {
 static bool may_hold_paths(const char *key) {
     OptionId id;
     AUTO(error) Error *unknown = key ? option_find(key, &id) : NULL;
-    return !key || unknown || option_info(id)->flags & OPTION_NAMES_FILE || string_equal(key, "base");
+    return !key || unknown || option_info(id)->flags & OPTION_NAMES_FILE || id == OPTION_BASE;
 }
 
 static void collect(Arena *arena, const cJSON *item, Map *seen, PortablePaths *paths) {

@@ -300,6 +300,8 @@ Error *selection_list_json(const SourceSet *set, const Options *options, Text *t
     Options all = *options;
     for (OptionId id = OPTION_LAST; id <= OPTION_BEST; id++)
         all.given[id] = (Strings){0};
+    /* A base among the sources keeps its position. */
+    all.given[OPTION_BASE] = (Strings){0};
     all.last = all.best = 0;
     all.pick = all.steps = (Counts){0};
     all.weighting = (Weighting){0};

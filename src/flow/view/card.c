@@ -34,29 +34,12 @@ static const char *name_of(const PortablePaths *paths, const char *path) {
     return path;
 }
 
-static void add_method(Text *text, const Recipe *recipe, const PortablePaths *paths) {
-    OptionId method;
-    AUTO(error) Error *absent = option_find("method", &method);
-    bool is_named = !absent && options_has(&recipe->options, method);
-    text_add(text, "The checkpoints below were merged with avgfs. The method is ");
-    add_code(text, is_named ? recipe->options.given[method].items[0] : "linear");
-    text_add(text, is_named ? "" : ", a weighted average");
-    const char *separator = ", with ";
-    for (OptionId id = 0; id < OPTION_COUNT; id++) {
-        const OptionInfo *info = option_info(id);
-        if (info->flags & (OPTION_SELECTS | OPTION_MOUNT_WIDE) || (!absent && id == method))
-            continue;
-        FOR_EACH (value, recipe->options.given[id]) {
-            if (string_equal(*value, option_default(text->arena, id)))
-                continue;
-            const char *shown =
-                info->flags & OPTION_NAMES_FILE || string_equal(info->name, "base") ? name_of(paths, *value) : *value;
-            text_add(text, separator);
-            add_code(text, arena_format(text->arena, "%s %s", info->name, shown));
-            separator = ", ";
-        }
-    }
-    text_add(text, ".\n\n");
+static void add_method(Text *text, const Recipe *recipe) {
+    Text line = {.arena = text->arena};
+    describe_method(recipe, &line);
+    text_add(text, "These checkpoints were merged with avgfs, by ");
+    add_code(text, arena_substring(text->arena, line.data, line.length - 1));
+    text_add(text, recipe->is_plain ? ", a weighted average.\n\n" : ".\n\n");
 }
 
 static void add_sources(Text *text, const Recipe *recipe, const PortablePaths *paths) {
@@ -65,15 +48,15 @@ static void add_sources(Text *text, const Recipe *recipe, const PortablePaths *p
         const Candidate *candidate = &ingredient->candidate;
         text_add(text, "| ");
         add_code(text, name_of(paths, candidate->source->catalog->path));
-        text_format(text, " | %s | %.6g |\n",
+        text_format(text, " | %s | %s |\n",
                     candidate->step == NO_STEP ? "" : arena_format(text->arena, "%" PRId64, candidate->step),
-                    ingredient->weight / recipe->divisor);
+                    describe_weight(text->arena, recipe, (size_t)(ingredient - recipe->ingredients.items)));
     }
 }
 
 static void add_section(Text *text, const View *view, const PortablePaths *paths) {
     text_add(text, SECTION_START "## How this model was made\n\n");
-    add_method(text, &view->recipe, paths);
+    add_method(text, &view->recipe);
     add_sources(text, &view->recipe, paths);
     text_add(text, view->setting.card->scores.count ? "\n| Metric | Score |\n|---|---:|\n" : "");
     FOR_EACH (score, view->setting.card->scores) {

@@ -9,7 +9,7 @@ enum { LISTED_SOURCES = 40, LISTED_NAMES = 8, LISTED_NOTES = 20 };
 
 static const char *const fate_names[] = {"averaged", "copied", "dropped"};
 
-static const char *weight_text(Arena *arena, const Recipe *recipe, size_t position) {
+const char *describe_weight(Arena *arena, const Recipe *recipe, size_t position) {
     const Ingredient *ingredient = &recipe->ingredients.items[position];
     if (recipe->is_plain)
         return arena_format(arena, "%.4g", ingredient->weight / recipe->divisor);
@@ -25,7 +25,7 @@ static const char *weight_text(Arena *arena, const Recipe *recipe, size_t positi
     return text_string(&text);
 }
 
-static void describe_method(const Recipe *recipe, Text *text) {
+void describe_method(const Recipe *recipe, Text *text) {
     text_format(text, "method: %s", recipe->method->name);
     for (OptionId id = 0; id < OPTION_COUNT; id++) {
         const OptionInfo *info = option_info(id);
@@ -44,7 +44,7 @@ static void describe_source(const View *view, size_t position, Text *text) {
     const Ingredient *ingredient = &recipe->ingredients.items[position];
     const Candidate *candidate = &ingredient->candidate;
     const char *step = candidate->step == NO_STEP ? "-" : arena_format(text->arena, "%" PRId64, candidate->step);
-    text_format(text, "%10s  %8s  ", step, weight_text(text->arena, recipe, position));
+    text_format(text, "%10s  %8s  ", step, describe_weight(text->arena, recipe, position));
     text_escaped(text, candidate->label);
     if (candidate->note)
         text_format(text, "  (%s)", candidate->note);

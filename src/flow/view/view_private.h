@@ -56,6 +56,9 @@ void view_borrow(View *view, const Loan *loan);
 /* The checkpoint's own files. */
 MUST_USE Error *view_write_checkpoint(View *view, Reading *reading);
 MUST_USE Error *view_add_side_files(View *view, Reading *reading, Tree *tree, bool with_template_files);
+/* For people: an ingredient's weight, and one line with the method and its settings. */
+const char *describe_weight(Arena *arena, const Recipe *recipe, size_t position);
+void describe_method(const Recipe *recipe, Text *text);
 /* README.md and the portable recipe. */
 MUST_USE Error *card_add_files(View *view, Reading *reading);
 /* Replaces the absolute paths in a file of JSON settings. */

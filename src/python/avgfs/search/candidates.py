@@ -6,8 +6,9 @@ import contextlib
 import glob
 import itertools
 import math
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
@@ -74,45 +75,57 @@ def grid(axes: Mapping[str, Sequence[Setting]]) -> list[Candidate]:
     return [Candidate(name_of(point), point) for point in points]
 
 
+def places(paths: Iterable[str]) -> set[str]:
+    return set(map(os.path.realpath, paths))
+
+
 class Pool:
     """The sources to choose from, and names for plain means of some of them."""
 
     def __init__(self, views: Views) -> None:
         self.views = views
-        self.sources = views.sources()
-        if not self.sources:
+        listed, self.own = views.sources(), views.recipe(OWN)
+        base = self.own and self.own["options"].get("base")
+        self.steps = [source["step"] for source in listed]
+        # By position, which a base among the sources takes up too.
+        self.paths = {position: source["path"] for position, source in enumerate(listed) if source["path"] != base}
+        if not self.paths:
             raise Refusal("there is no source to evaluate yet")
 
+    def weights(self, view: str) -> tuple[list[float], float] | None:
+        """With their divisor. None unless the view is one weighted average."""
+        recipe = self.views.recipe(view) or {}
+        return ([source["weight"] for source in recipe["sources"]], recipe["divisor"]) if "divisor" in recipe else None
+
     def normalised(self, view: str) -> str:
-        recipe = self.views.recipe(view)
-        is_scaled = recipe and not math.isclose(recipe["divisor"], sum(item["weight"] for item in recipe["sources"]))
-        return view + ("@no-normalize:false" if is_scaled else "")
+        found = self.weights(view)
+        return view + ("@no-normalize:false" if found and not math.isclose(found[1], sum(found[0])) else "")
 
     def mean_of(self, selection: str) -> str:
         """Whatever weights it would inherit."""
-        recipe = self.views.recipe(selection)
-        is_weighted = recipe and len({source["weight"] for source in recipe["sources"]}) > 1
-        return self.normalised(selection + ("@weights:uniform" if is_weighted else ""))
+        found = self.weights(selection)
+        return self.normalised(selection + ("@weights:uniform" if found and len(set(found[0])) > 1 else ""))
 
     def subset(self, positions: Sequence[int]) -> str:
         """By step where it can, because positions move while a mount follows a run."""
-        steps = [source["step"] for source in self.sources]
+        steps = self.steps
         name = "@steps:" + "_".join(str(steps[position]) for position in sorted(positions))
         if None in steps or len(set(steps)) < len(steps) or len(name) > LONGEST_STEPS:
             name = "@pick:" + "_".join(map(str, sorted(positions)))
-        absent = [position for position in range(min(positions), len(steps)) if position not in positions]
+        absent = set(self.paths) - set(range(min(positions))) - set(positions)
         if len(name) > LONGEST_STEPS and len(absent) < 2:
-            # A pattern is matched against paths too, and its end is enough.
-            ends = ["/".join(self.sources[position]["path"].split("/")[-2:]) for position in absent]
+            # A pattern is matched against paths too, and their ends are enough.
+            ends = ["/".join(self.paths[position].split("/")[-2:]) for position in absent]
             name = f"@last:{len(positions)}" + "".join(name_of({"skip": f"*/{glob.escape(end)}"}) for end in ends)
-            recipe, wanted = self.views.recipe(name), {self.sources[position]["path"] for position in positions}
-            if recipe and {source["path"] for source in recipe["sources"]} != wanted:
-                raise Refusal(f"a view's name is too short to list {len(positions)} of these sources")
-        return self.mean_of(name)
+        name = self.mean_of(name)
+        recipe, wanted = self.views.recipe(name), [self.paths[position] for position in positions]
+        if recipe and places(source["path"] for source in recipe["sources"]) != places(wanted):
+            raise Refusal(f"{name} does not hold the {len(wanted)} sources that were meant; name the views yourself")
+        return name
 
     def default_list(self) -> list[Candidate]:
         """It starts with the newest source alone."""
-        count = len(self.sources)
+        count = len(self.paths)
         sizes = [*(size for size in WINDOWS if size < count), count]
         windows = [Candidate(self.mean_of(f"@last:{size}"), {"last": size}) for size in sizes]
         weighted = [self.normalised(f"@last:{count}@weights:{weights}") for weights in SCHEDULES if count > 1]
@@ -120,11 +133,11 @@ class Pool:
 
     def leave_one_out(self) -> list[Candidate]:
         """It starts with all the sources of the own view."""
-        own = {source["path"] for source in (self.views.recipe(OWN) or {"sources": self.sources})["sources"]}
-        positions = [position for position, source in enumerate(self.sources) if source["path"] in own]
+        own = {source["path"] for source in self.own["sources"]} if self.own else set(self.paths.values())
+        positions = [position for position, path in self.paths.items() if path in own]
         if len(positions) < 2:
             raise Refusal("leaving one out needs two sources or more")
         return [Candidate(self.subset(positions))] + [
-            Candidate(self.subset([other for other in positions if other != out]), left_out=self.sources[out]["path"])
+            Candidate(self.subset([other for other in positions if other != out]), left_out=self.paths[out])
             for out in positions
         ]

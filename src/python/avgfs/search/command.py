@@ -68,6 +68,7 @@ def typed_again(args: argparse.Namespace, view: str) -> list[str]:
     """The arguments of avgfs that give a view, by the rules of a view's path."""
     items = (item.partition(":") for item in view.split("@")[1:])
     own = [(name.replace("_", "-"), unquote(value) if colon else None) for name, colon, value in items]
+    own = [(name, f"@{value}" if name == "base" else value) for name, value in own]
     replaced = {name for name, _ in own}
     if replaced & SELECTORS:
         lists = {name for name, value in args.view_options if name == "weights" and not value[:1].isalpha()}

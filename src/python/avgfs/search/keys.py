@@ -51,6 +51,8 @@ def first_recipe(recipe: bytes, table: Mapping[str, Option]) -> bytes | None:
     options = given_options(parsed, table)
     lora = options.pop("lora", None)
     options.pop("non-finite", None)
+    if "divisor" not in parsed or not set(options) <= set(FIRST_OPTIONS):
+        return None
 
     def quote(value: Any) -> str:
         return json.dumps(value, ensure_ascii=False)
@@ -65,8 +67,6 @@ def first_recipe(recipe: bytes, table: Mapping[str, Option]) -> bytes | None:
             f'\n    {{"path": {quote(source["path"])}, "step": {quote(source["step"])}, "weight": {source["weight"]}, '
             f'"fingerprint": "{source["fingerprint"].partition(":")[0]}@{seconds}.{rest:09}"}}'
         )
-    if not set(options) <= set(FIRST_OPTIONS):
-        return None
     listed = ",".join(f'\n    "{name}": {quote(options[name])}' for name in FIRST_OPTIONS if name in options)
     listed += "\n  " if listed else ""
     text = f'{{\n  "avgfs": 1,\n  "sources": [{",".join(sources)}\n  ],\n  "divisor": {parsed["divisor"]},\n'

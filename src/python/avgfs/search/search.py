@@ -68,7 +68,7 @@ class Search:
         return [*map(Candidate, plan.views), *(grid(lists) if plan.vary and not plan.trials else [])]
 
     def singles(self) -> list[Candidate]:
-        return [Candidate(self.pool.subset([position])) for position in range(len(self.pool.sources))]
+        return [Candidate(self.pool.subset([position])) for position in self.pool.paths]
 
     def fixed(self) -> list[Candidate]:
         """The candidates that are known before any is scored."""
@@ -85,8 +85,8 @@ class Search:
         def loss(positions: list[int]) -> float:
             return self.scoring.losses(Candidate(self.pool.subset(positions)))[0]
 
-        count = len(self.pool.sources)
-        ranked = sorted((loss([position]), position) for position in range(count))
+        count = len(self.pool.paths)
+        ranked = sorted((loss([position]), position) for position in self.pool.paths)
         order = [position for own, position in ranked if own < math.inf]
         kept = order[:1]
         self.scoring.planned -= count - max(len(order), 1)
@@ -103,7 +103,7 @@ class Search:
         part, part_count = plan.part or (0, 1)
         own = set(list(dict.fromkeys(candidate.view for candidate in candidates))[part::part_count])
         stirs = plan.greedy and not plan.part
-        scoring.planned = len(own) + (len(self.pool.sources) - 1 if stirs else 0) + (plan.trials or 0)
+        scoring.planned = len(own) + (len(self.pool.paths) - 1 if stirs else 0) + (plan.trials or 0)
         for candidate in candidates:
             if candidate.view in own:
                 scoring.losses(candidate)
