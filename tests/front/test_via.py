@@ -3,8 +3,8 @@
 import os
 import signal
 import subprocess
-import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +12,7 @@ import torch
 import driver
 from checkpoints import load, random_states, write_files, write_run, write_sparse
 from compare import assert_same
+from hf_models import from_pretrained, save_all, tiny_model
 from isolation import needs_root, private_namespace
 from oracle import average_states
 
@@ -87,11 +88,15 @@ def test_a_small_shared_memory_gets_links(system):
 
 
 @pytest.mark.unsanitized
-def test_safetensors_maps_a_file_through_its_link(system):
-    resize_shared_memory(system, "64k")
-    code = "import sys, safetensors.numpy as s; s.save_file(s.load_file(sys.argv[1]), 'out/model.safetensors')"
-    system.run("avgfs", "exec", "--via=memory", "run", "--", sys.executable, "-c", code, "{}/model.safetensors")
-    assert_same(load(system.folder / "out"), average_states(STATES))
+def test_transformers_loads_through_links_without_any_shared_memory(system):
+    models = [tiny_model(seed) for seed in range(2)]
+    save_all(system.folder / "llama", models, max_shard_size="300KB")
+    system.run("mount", "--no-mtab", "-o", "remount,ro", "/dev/shm")
+    with start(system, "--via=memory", "llama", "--", "sh", "-c", "echo {}; exec cat") as process:
+        path = Path(process.stdout.readline().decode().strip())
+        assert (path / "model.safetensors.index.json").is_symlink()
+        loaded = from_pretrained(path)
+    assert_same(loaded.state_dict(), average_states([model.state_dict() for model in models]))
 
 
 @pytest.mark.parametrize("size", ["64k", "64m"])
