@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import driver
+import every_format
 from checkpoints import load, random_states, write_files, write_run, write_sparse
 from compare import assert_same
 from hf_models import from_pretrained, save_all, tiny_model
@@ -106,6 +107,20 @@ def test_a_single_file_is_the_path_and_has_its_checksums(system, size):
     system.run("avgfs", "exec", "--via=memory", "--format=torch", *files, "--", "cp", "{}", "out/")
     assert zipfile.ZipFile(system.folder / "out/averaged.pt").testzip() is None
     assert_same(torch.load(system.folder / "out/averaged.pt"), average_states(STATES))
+
+
+@pytest.mark.parametrize("name", ["nemo", "zarr3", "pipeline"])
+def test_links_serve_archives_and_nested_folders(system, name):
+    resize_shared_memory(system, "4k")
+    every_format.write_run(system.folder / name, name, "small")
+    system.run("avgfs", "exec", "--via=memory", name, "--", "sh", "-c", 'p={}; cp -rL "${p%/data*}/data" out')
+    every_format.checked_tree(system.folder / "out/data", name, every_format.STATES["small"])
+
+
+def test_a_recipe_that_follows_gets_no_copy(system):
+    system.set_fuse_device("600")
+    (system.folder / "live.json").write_text('{"sources": ["run"], "follow": true}')
+    system.run("avgfs", "exec", "live.json", "--", "true", nobody=True, status=3)
 
 
 def test_a_view_that_does_not_fit_is_refused_beforehand(system):
