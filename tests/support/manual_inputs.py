@@ -27,6 +27,9 @@ paths = [re.sub(r"^.*?=|,.*|:/model.*", "", word) for word in sys.argv[1:]]
 (model,) = [path for path in paths if os.path.isfile(path + "/model.safetensors")]
 with open("scored", "a") as log:
     print(model, file=log)
+if "--output_path" in sys.argv:
+    with open(sys.argv[sys.argv.index("--output_path") + 1] + "/results_1.json", "w") as results:
+        results.write('{"results": {"hellaswag": {"acc,none": 0.25, "acc_norm,none": 0.5}}}')
 print("acc=0.5")
 """
 # Examples are often alternatives, so a later mount at mnt replaces the earlier one.
