@@ -115,6 +115,18 @@ def test_a_step_means_its_actor_and_a_role_has_its_parents_step(verl, wholes, mo
     refused(verl, says="global_step_10")
 
 
+def test_what_lies_in_a_role_has_its_step_too(tmp_path, mount):
+    """A shell sorts these as 10, 100, 9."""
+    for step in (9, 10, 100):
+        (folder := tmp_path / f"global_step_{step}/actor/huggingface").mkdir(parents=True)
+        save_file({"w": torch.tensor([float(step)])}, folder / "model.safetensors")
+    pattern = "global_step_*/actor/huggingface"
+    for sources in ([tmp_path / pattern], sorted(map(str, tmp_path.glob(pattern)))):
+        view = mount("--last=2", *sources)
+        assert view.steps() == [10, 100]
+        assert load_file(view / "model.safetensors")["w"] == 55
+
+
 def test_assets_are_shown_at_the_top_and_whole_weights_are_not(verl, wholes, mount):
     actor = verl / "global_step_20/actor"
     (actor / "huggingface/templates").mkdir()

@@ -2,11 +2,18 @@
 #include "checkpoint/naming/files.h"
 #include "flow/source/find_private.h"
 
+#define VERL_ROLE_FOLDERS "actor critic"
 enum { PROBED_FROM_THE_END = 3 };
 
 const char *finder_absolute(const Finder *finder, const char *label) {
     return path_absolute(finder->arena,
                          path_join(finder->arena, *label == '/' ? "" : finder->search->working_folder, label));
+}
+
+const char *folder_of_step(Arena *arena, const char *label) {
+    const char *parent = path_folder(arena, label), *above = path_folder(arena, parent);
+    return string_matches(path_base(parent), VERL_ROLE_FOLDERS) && name_step(path_base(above)) != NO_STEP ? above
+                                                                                                          : parent;
 }
 
 static Save *find_save(Finder *finder, const char *path, const char *real) {

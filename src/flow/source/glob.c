@@ -64,16 +64,16 @@ static void drop_later_parts(Arena *arena, Strings *labels) {
 
 /* In "checkpoint-5/model.safetensors" and its like, the folders are the series. "" for any other matches. */
 static const char *common_suffix(Arena *arena, const Strings *labels) {
-    const char *name = path_base(labels->items[0]);
+    const char *first = labels->items[0], *suffix = first + strlen(folder_of_step(arena, first));
     bool has_step = false;
     FOR_EACH (label, *labels) {
-        const char *folder = path_base(path_folder(arena, *label));
+        const char *stepped = folder_of_step(arena, *label), *folder = path_base(stepped);
         int64_t number;
         has_step |= name_step(folder) != NO_STEP || string_to_count(folder, &number);
-        if (!*folder || !string_equal(path_base(*label), name))
+        if (!*folder || !string_equal(*label + strlen(stepped), suffix))
             return "";
     }
-    return has_step && name_step(name) == NO_STEP ? arena_format(arena, "/%s", name) : "";
+    return has_step && name_step(path_base(first)) == NO_STEP ? suffix : "";
 }
 
 typedef struct {
@@ -137,7 +137,7 @@ Error *glob_add_matches(Finder *finder, const char *pattern) {
     Match *matches = NEW_ARRAY(arena, Match, labels.count);
     finder->listings = (Map){0};
     for (size_t i = 0; i < labels.count; i++) {
-        const char *label = matches[i].label = labels.items[i], *named = *suffix ? path_folder(arena, label) : label;
+        const char *label = matches[i].label = labels.items[i], *named = *suffix ? folder_of_step(arena, label) : label;
         TRY(find_parent(finder, path_folder(arena, named), &matches[i].parent));
         matches[i].item = item_in(arena, matches[i].parent, path_base(named));
         matches[i].item.is_folder &= !*suffix || !name_extension(suffix);
@@ -155,7 +155,7 @@ Error *glob_add_matches(Finder *finder, const char *pattern) {
             continue;
         Parent *parent = match->parent;
         if (!parent->group) {
-            const char *named = *suffix ? path_folder(arena, match->label) : match->label;
+            const char *named = *suffix ? folder_of_step(arena, match->label) : match->label;
             parent->group = group_new(finder, path_folder(arena, named), suffix, &parent->listing);
             VEC_PUSH(arena, &groups, parent->group);
         }

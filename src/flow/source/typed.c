@@ -9,7 +9,7 @@
 #include <string.h>
 
 static bool takes_folders_name(Arena *arena, const char *label) {
-    return name_step(path_base(label)) == NO_STEP && name_step(path_base(path_folder(arena, label))) != NO_STEP;
+    return name_step(path_base(label)) == NO_STEP && name_step(path_base(folder_of_step(arena, label))) != NO_STEP;
 }
 
 void typed_add(Finder *finder, const Wanted *wanted, const char *label, const char *path, const char *note) {
@@ -17,7 +17,7 @@ void typed_add(Finder *finder, const Wanted *wanted, const char *label, const ch
     char resolved[PATH_MAX];
     const char *real = realpath(path, resolved) ? resolved : path;
     bool is_beside = string_equal(path_folder(arena, real), path_folder(arena, path));
-    const char *name = path_base(takes_folders_name(arena, label) ? path_folder(arena, label) : label);
+    const char *name = path_base(takes_folders_name(arena, label) ? folder_of_step(arena, label) : label);
     Member *member = finder_new_member(finder, label, name, is_beside ? real : path, real);
     Candidate *candidate = &member->candidate;
     member->position = finder->members.count;
@@ -43,7 +43,7 @@ static Error *take_stated_steps(Finder *finder, const Members *typed) {
         candidate->step = (*each)->facts.step;
         /* As in checkpoint-500/model.safetensors. */
         if (candidate->step == NO_STEP)
-            candidate->step = name_step(path_base(path_folder(finder->arena, save_path(candidate->save))));
+            candidate->step = name_step(path_base(folder_of_step(finder->arena, save_path(candidate->save))));
     }
     return NULL;
 }
@@ -302,8 +302,10 @@ Error *typed_settle(Finder *finder) {
             continue;
         VEC_PUSH(arena, &typed, member);
         const char *label = member->candidate.label, *folder = path_folder(arena, label);
-        if (takes_folders_name(arena, label))
-            folder = arena_format(arena, "%s//%s", path_folder(arena, folder), path_base(label));
+        if (takes_folders_name(arena, label)) {
+            const char *stepped = folder_of_step(arena, label);
+            folder = arena_format(arena, "%s/%s", path_folder(arena, stepped), label + strlen(stepped));
+        }
         Siblings *siblings = map_get(&by_folder, folder);
         if (!siblings && !finder->search->is_final) {
             map_put(arena, &by_folder, folder, siblings = NEW(arena, Siblings));
