@@ -1,6 +1,7 @@
 """The base, alpha, values by pattern and gradients: what each tensor gets, and what is refused."""
 
 import json
+from pathlib import Path
 
 import avgfs
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 from compare import assert_same
-from driver import run
+from driver import run, wait_until
 from merge_oracle import gradient, merge
 from oracle import average, round_once
 
@@ -226,3 +227,13 @@ def test_an_export_does_not_replace_its_base(tmp_path):
     paths = write(tmp_path, BASE, *STATES)
     run("export", "--force", "--base", *paths, paths[0], status=None)
     assert_same(load_file(paths[0]), BASE)
+
+
+def test_the_name_of_the_latest_window_keeps_a_gradient(tmp_path, files, mount):
+    write(tmp_path, *STATES, names=["step-1", "step-2", "step-3"])
+    view = mount("--follow", "--last=2", "--weights=1,1~2", "--method=ties", "--base", files[0], tmp_path)
+    assert wait_until((view / "latest").read_text)
+    latest = Path((view / "latest").read_text().strip())
+    assert latest.name == "@steps:2_3@weights:1_1~2"
+    wanted = merged("ties", STATES[1:], of_tensor=lambda name: {"weights": [1, gradient([1, 2], *LAYERS[name])]})
+    assert_same(load_file(latest / "averaged.safetensors"), wanted)

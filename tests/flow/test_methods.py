@@ -16,11 +16,12 @@ from driver import run
 from merge_oracle import draws, merge
 from oracle import BFLOAT16, round_once
 
-# "large" has several blocks of sums and many equal keys. "still" is the same everywhere.
+# "large" and "long" have several blocks of sums and many equal keys. "still" is the same everywhere.
 TENSORS = {
     "large": ((301, 1001), BFLOAT16),
     "conv": ((5, 37, 3, 2), np.float32),
     "wide": ((70, 1001), np.float64),
+    "long": ((3, 23000), np.float16),
     "column": ((9, 1), np.float16),
     "vector": ((45,), BFLOAT16),
     "scalar": ((), np.float32),

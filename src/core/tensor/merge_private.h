@@ -65,6 +65,7 @@ typedef struct {
     /* For SIEVE_RANKED: the draw below which each element of some whole slabs is kept, one source after another. */
     uint64_t ranked_first, ranked_count;
     int32_t *limits;
+    int32_t *place_limits; /* for each place in a line */
     uint64_t *sorting;
 } Tiler;
 
@@ -104,8 +105,8 @@ struct Pass {
     size_t sum_count, bin_count;
     /* From any thread, with that thread's own sums and bins. */
     void (*add_tile)(const Pass *pass, Tiler *tiler, Lanes *sums, uint64_t *bins);
-    /* Gets each block's sums, in order; false ends the pass. If it is NULL, they are added to totals. */
-    bool (*add_block)(const Pass *pass, uint64_t block, const double *sums);
+    /* Gets each block's sums, in order. If it is NULL, they are added to totals. */
+    void (*add_block)(const Pass *pass, uint64_t block, const double *sums);
     double *totals;
     uint64_t *bins; /* added to */
     void *context;

@@ -4,7 +4,7 @@
 #include <math.h>
 #include <string.h>
 
-enum { DRAW_RANGE = 65536, SHORT_LINE = 32, DIGITS = 256 };
+enum { DRAW_RANGE = 65536, SHORT_LINE = 32, DIGIT_BITS = 8, DIGITS = 1 << DIGIT_BITS };
 
 bool term_is_sifted(const Merge *merge, size_t source) {
     return merge->rule.sieve != SIEVE_NONE && merge->terms[source].density < 1;
@@ -87,25 +87,32 @@ static void sort_short(uint64_t *items, size_t count) {
     }
 }
 
+static void sort_by_digit(const uint64_t *items, uint64_t *sorted, size_t count, unsigned shift) {
+    uint32_t starts[DIGITS] = {0};
+    for (size_t i = 0; i < count; i++)
+        starts[(items[i] >> shift) % DIGITS]++;
+    for (uint32_t digit = 0, start = 0; digit < DIGITS; digit++) {
+        uint32_t size = starts[digit];
+        starts[digit] = start;
+        start += size;
+    }
+    for (size_t i = 0; i < count; i++)
+        sorted[starts[(items[i] >> shift) % DIGITS]++] = items[i];
+}
+
 /* By their upper halves, keeping the order of equal ones. Gives whichever array holds the result. */
 static const uint64_t *sort_by_key(uint64_t *items, uint64_t *spare, size_t count) {
     if (count <= SHORT_LINE) {
         sort_short(items, count);
         return items;
     }
-    for (unsigned shift = 32; shift < 64; shift += 8) {
-        uint64_t differences = 0;
-        for (size_t i = 0; i < count; i++)
-            differences |= items[i] ^ items[0];
-        if ((differences >> shift) % DIGITS == 0)
-            continue;
-        uint32_t starts[DIGITS + 1] = {0};
-        for (size_t i = 0; i < count; i++)
-            starts[(items[i] >> shift) % DIGITS + 1]++;
-        for (size_t digit = 1; digit < DIGITS; digit++)
-            starts[digit] += starts[digit - 1];
-        for (size_t i = 0; i < count; i++)
-            spare[starts[(items[i] >> shift) % DIGITS]++] = items[i];
+    uint64_t differences = 0;
+    for (size_t i = 0; i < count; i++)
+        differences |= items[i] ^ items[0];
+    /* The keys of 16-bit sources end in many zeros. */
+    for (unsigned shift = 32; shift < 64 && differences >> shift; shift += DIGIT_BITS) {
+        shift += (unsigned)__builtin_ctzll(differences >> shift);
+        sort_by_digit(items, spare, count, shift);
         uint64_t *sorted = spare;
         spare = items;
         items = sorted;
@@ -113,17 +120,20 @@ static const uint64_t *sort_by_key(uint64_t *items, uint64_t *spare, size_t coun
     return items;
 }
 
+static void fill_place_limits(int32_t *limits, const MergeTerm *term, size_t length) {
+    limits[0] = draw_limit(term->density);
+    for (size_t place = 0; length > 1 && place < length; place++)
+        limits[place] =
+            draw_limit(term->density - term->epsilon + 2 * term->epsilon * (double)place / (double)(length - 1));
+}
+
 /* Turns the keys along one line of the second axis into limits. */
-static void rank_line(Tiler *tiler, const MergeTerm *term, int32_t *line, size_t length, size_t stride) {
+static void rank_line(Tiler *tiler, int32_t *line, size_t length, size_t stride) {
     for (size_t i = 0; i < length; i++)
         tiler->sorting[i] = (uint64_t)line[i * stride] << 32 | i;
     const uint64_t *sorted = sort_by_key(tiler->sorting, tiler->sorting + length, length);
-    for (size_t place = 0; place < length; place++) {
-        double chance = length == 1
-                            ? term->density
-                            : term->density - term->epsilon + 2 * term->epsilon * (double)place / (double)(length - 1);
-        line[(uint32_t)sorted[place] * stride] = draw_limit(chance);
-    }
+    for (size_t place = 0; place < length; place++)
+        line[(uint32_t)sorted[place] * stride] = tiler->place_limits[place];
 }
 
 static Error *collect_keys(Tiler *tiler, void *context) {
@@ -146,9 +156,10 @@ Error *tiler_rank(Tiler *tiler, uint64_t first, uint64_t count) {
     TRY(tiler_walk_span(tiler, tiler->ranked_first, tiler->ranked_count, false, collect_keys, NULL));
     for (size_t i = 0; i < mix->merge->count; i++) {
         int32_t *keys = tiler->limits + i * tiler->ranked_count;
+        fill_place_limits(tiler->place_limits, &mix->merge->terms[i], length);
         for (uint64_t start = 0; term_is_sifted(mix->merge, i) && start < tiler->ranked_count; start += slab)
             for (uint64_t line = 0; line < slab / length; line++)
-                rank_line(tiler, &mix->merge->terms[i], keys + start + line, length, slab / length);
+                rank_line(tiler, keys + start + line, length, slab / length);
     }
     return NULL;
 }

@@ -32,9 +32,10 @@ Error *tiler_open(Tiler *tiler, const Mix *mix, const Kernel *kernel, Reading *r
     /* Draws start up to three elements before the tile. */
     size_t rows = (merge->count + 2) * sizeof(ValueRow), keys = (ROW_LENGTH + ROW_LANES) * sizeof(int32_t);
     size_t inputs = mix->term_count * sizeof(void *), dtypes = mix->term_count * sizeof(DType);
-    size_t sorting = 2 * slab * sizeof(uint64_t);
+    size_t sorting = 2 * slab * sizeof(uint64_t), places = slab * sizeof(int32_t);
     size_t limits = slab ? merge->count * (tiler_step(tiler) + 2 * slab) * sizeof(int32_t) : 0;
-    uint8_t *room = reading_scratch(reading, SCRATCH_POINTERS, rows + 2 * keys + inputs + sorting + dtypes + limits);
+    uint8_t *room =
+        reading_scratch(reading, SCRATCH_POINTERS, rows + 2 * keys + inputs + sorting + dtypes + places + limits);
     if (!room)
         return error_no_memory();
     tiler->rows = carve(&room, rows);
@@ -45,6 +46,7 @@ Error *tiler_open(Tiler *tiler, const Mix *mix, const Kernel *kernel, Reading *r
     tiler->inputs = carve(&room, inputs);
     tiler->sorting = carve(&room, sorting);
     tiler->dtypes = carve(&room, dtypes);
+    tiler->place_limits = carve(&room, places);
     tiler->limits = carve(&room, limits);
     for (size_t term = 0; term < mix->term_count; term++)
         tiler->dtypes[term] = mix->terms[term]->dtype;

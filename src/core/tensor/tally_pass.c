@@ -119,17 +119,15 @@ static Error *run_round(Round *round) {
     return error;
 }
 
-/* Whether the pass goes on. */
-static bool add_round(const Round *round) {
+static void add_round(const Round *round) {
     const Pass *pass = round->pass;
     for (uint64_t block = round->first; block < round->end; block++) {
         const double *sums = round->table + (block - round->first) * pass->sum_count;
-        if (pass->add_block && !pass->add_block(pass, block, sums))
-            return false;
+        if (pass->add_block)
+            pass->add_block(pass, block, sums);
         for (size_t i = 0; !pass->add_block && i < pass->sum_count; i++)
             pass->totals[i] += sums[i];
     }
-    return true;
 }
 
 static uint64_t stretch_of(const Mix *mix) {
@@ -149,16 +147,18 @@ Error *pass_run(const Pass *pass) {
     if (!round.table)
         return error_no_memory();
     Error *error = NULL;
-    for (bool goes_on = true; goes_on && round.end < blocks; round.first = round.end) {
+    for (; !error && round.end < blocks; round.first = round.end) {
         round.end = min_u64(round.first + length, blocks);
         error = run_round(&round);
-        goes_on = !error && add_round(&round);
+        if (!error)
+            add_round(&round);
     }
     free(round.table);
     return error;
 }
 
 Error *pass_visit_block(const Pass *pass, uint64_t block, TileVisit visit, void *context) {
+    TRY(cancellation_check());
     AUTO(reading) Reading *reading = reading_new(pass->cache);
     if (!reading)
         return error_no_memory();

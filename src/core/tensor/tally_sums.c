@@ -12,13 +12,12 @@ static void add_dot_products(const Pass *pass, Tiler *tiler, Lanes *sums, uint64
             tiler->kernel->add_products(tiler->rows[i], tiler->rows[j], tiler->padded, *sums++);
 }
 
-static bool add_to_matrix(const Pass *pass, uint64_t block, const double *sums) {
+static void add_to_matrix(const Pass *pass, uint64_t block, const double *sums) {
     size_t count = pass->mix->merge->count;
     double *matrix = pass->figures->products;
     for (size_t i = 0; i < count; i++)
         for (size_t j = 0; j <= i; j++)
             matrix[j * count + i] = matrix[i * count + j] = (block ? matrix[i * count + j] : 0) + *sums++;
-    return true;
 }
 
 static void add_kept_squares(const Pass *pass, Tiler *tiler, Lanes *sums, uint64_t *bins) {

@@ -1,4 +1,5 @@
 /* Following a live run: looking again, and naming a fixed view of the newest window in the file "latest". */
+#include "flow/recipe/parameters.h"
 #include "flow/session/session_private.h"
 
 #include <inttypes.h>
@@ -27,9 +28,10 @@ static const char *spell_window(Arena *arena, const Options *options, const Cand
             text_format(&name, "%s%" PRId64, name.length ? "_" : "@steps:", candidate->step);
     }
     /* Naming steps drops an inherited list of weights, so it is said again. */
-    FOR_EACH (weight, options->weighting.list) {
-        text_add(&name, weight == options->weighting.list.items ? "@weights:" : "_");
-        text_double(&name, *weight);
+    const Gradients *weights = &options->parameters[PARAMETER_WEIGHT].values;
+    FOR_EACH (weight, *weights) {
+        text_add(&name, weight == weights->items ? "@weights:" : "_");
+        gradient_write(&name, weight);
     }
     /* An inherited every would count back from whatever is newest, and might pass these steps by. */
     if (options->every)
