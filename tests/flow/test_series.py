@@ -222,6 +222,13 @@ def test_a_shells_order_is_mended_or_refused():
     refusal("--last=1", *in_shell_order(), says="model_10")
 
 
+@pytest.mark.parametrize("inside", ["model.pt", "policy/model.pt", "policy/hf/model.pt"])
+def test_a_path_inside_a_steps_folder_has_that_step(inside):
+    write(*(f"step_{step}/{inside}" for step in (9, 10, 11)))
+    typed = [f"{folder}/{inside}" for folder in in_shell_order()]
+    assert selected("--last=2", *typed) == selected("--last=2", f"run/*/{inside}") == ([2, 3], [10, 11])
+
+
 @pytest.mark.parametrize("names", ["epoch_0.25.pt epoch_0.5.pt", "model_1_900.pt model_2_100.pt"])
 def test_an_order_in_doubt_is_refused_only_where_it_matters(names):
     write(*names.split())

@@ -58,7 +58,7 @@ typedef struct {
 
 /* finder.c */
 const char *finder_absolute(const Finder *finder, const char *label);
-/* The folder whose name may give it a step: its parent, or for "global_step_5/actor/lora_adapter" the one above. */
+/* The folder whose name may give it a step: its parent, or for "step_5/actor/adapter" one further up. */
 const char *folder_of_step(Arena *arena, const char *label);
 /* real is the path with its links resolved. */
 Member *finder_new_member(Finder *finder, const char *label, const char *name, const char *path, const char *real);

@@ -2,7 +2,10 @@
 #include "checkpoint/naming/files.h"
 #include "flow/source/find_private.h"
 
-#define VERL_ROLE_FOLDERS "actor critic"
+#include <string.h>
+
+/* From a step's folder to its weights, as in "step_5/policy/hf/model.safetensors". */
+enum { MOST_FOLDERS_BETWEEN = 2 };
 enum { PROBED_FROM_THE_END = 3 };
 
 const char *finder_absolute(const Finder *finder, const char *label) {
@@ -11,9 +14,13 @@ const char *finder_absolute(const Finder *finder, const char *label) {
 }
 
 const char *folder_of_step(Arena *arena, const char *label) {
-    const char *parent = path_folder(arena, label), *above = path_folder(arena, parent);
-    return string_matches(path_base(parent), VERL_ROLE_FOLDERS) && name_step(path_base(above)) != NO_STEP ? above
-                                                                                                          : parent;
+    const char *parent = path_folder(arena, label), *folder = parent;
+    /* Numbers of its own may be its series, and a bare one far above it may be anything. */
+    bool looks_up = !strpbrk(path_stem(arena, path_base(label)), "0123456789");
+    for (int up = 0; looks_up && up < MOST_FOLDERS_BETWEEN && name_step(path_base(folder)) == NO_STEP; up++)
+        folder = path_folder(arena, folder);
+    int64_t bare;
+    return name_step(path_base(folder)) == NO_STEP || string_to_count(path_base(folder), &bare) ? parent : folder;
 }
 
 static Save *find_save(Finder *finder, const char *path, const char *real) {
