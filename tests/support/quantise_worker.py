@@ -37,7 +37,9 @@ def save_compressed(folder, **weights):
             zeros = module.weight_zero_point
             zeros.data = torch.randint(-5, 5, zeros.shape).mul(not weights.get("symmetric", True)).to(zeros.dtype)
             arguments = module.quantization_scheme.weights
-            expected[f"{name}.weight"] = fake_quantize(module.weight.data, module.weight_scale.data, zeros, arguments)
+            values = fake_quantize(module.weight.data, module.weight_scale.data, zeros, arguments)
+            # It rounds in floats, which have a -0 that integer codes lack.
+            expected[f"{name}.weight"] = values + 0.0 if weights["type"] == "int" else values
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(folder)

@@ -67,6 +67,10 @@ bool name_is_difference(const char *name) {
     return string_matches(name, "*.diff *.diff_b *.w_norm *.b_norm");
 }
 
+bool name_is_difference_of_bias(const char *name) {
+    return string_matches(name, "*.diff_b *.b_norm");
+}
+
 bool name_is_peft_weights(const char *file_name) {
     return string_starts(file_name, "adapter_model.");
 }

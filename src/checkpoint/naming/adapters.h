@@ -29,6 +29,7 @@ bool name_is_variant_factor(const char *name);
 bool name_is_of_variant(const char *name);
 /* A whole difference in a kohya file, such as that of a norm. */
 bool name_is_difference(const char *name);
+bool name_is_difference_of_bias(const char *name);
 /* Whether a module's name starts as diffusers and ComfyUI start it, with the component of a pipeline. */
 bool module_names_component(const char *module);
 /* Whether it is a layer of GPT-2 or its kin, whose weights are stored transposed. */

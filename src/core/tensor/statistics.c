@@ -1,4 +1,5 @@
 #include "core/tensor/statistics.h"
+#include "core/tensor/merge.h"
 #include "core/tensor/non_finite.h"
 
 #include <stdlib.h>
@@ -12,7 +13,7 @@ typedef struct {
     uint64_t start;
     size_t count;
     uint8_t raw[STEP_VALUES * sizeof(double)];
-    double result[STEP_VALUES], term[STEP_VALUES];
+    double result[STEP_VALUES], term[STEP_VALUES], base[STEP_VALUES];
     uint8_t kinds[STEP_VALUES];
 } Step;
 
@@ -24,12 +25,23 @@ uint64_t statistics_value_count(const Mix *mix) {
     return dtype_info(mix->dtype)->kind == KIND_QUANTISED ? 0 : mix_size(mix, NULL) / value_size(mix->dtype);
 }
 
-static Error *load_term(Step *step, size_t term) {
+static Error *load_values(Step *step, size_t term, double *values) {
     const Tensor *tensor = step->mix->terms[term];
     size_t size = value_size(tensor->dtype);
     TRY(reading_use_slot(step->reading, term));
     TRY(tensor_read(tensor, step->reading, NULL, step->start * size, step->count * size, step->raw));
-    dtype_load_all(dtype_info(tensor->dtype)->component, step->raw, step->count, step->term);
+    dtype_load_all(dtype_info(tensor->dtype)->component, step->raw, step->count, values);
+    return NULL;
+}
+
+static Error *load_term(Step *step, size_t term) {
+    const Merge *merge = step->mix->merge;
+    TRY(load_values(step, term, step->term));
+    if (!merge || term >= merge->count || !merge->terms[term].is_difference)
+        return NULL;
+    TRY(load_values(step, merge->count, step->base));
+    for (size_t i = 0; i < step->count; i++)
+        step->term[i] += step->base[i];
     return NULL;
 }
 

@@ -40,6 +40,8 @@ typedef struct {
     const cJSON *metadata;    /* the config in a diffusers file, or NULL */
 } Adapter;
 
+/* The PEFT_CONFIG that goes with the model, or NULL. */
+const SideFile *adapter_config_file(Arena *arena, const Catalog *catalog, const Model *model);
 /* Reads its config and its alphas. */
 MUST_USE Error *adapter_read(Arena *arena, Reading *reading, const Catalog *catalog, const Model *model,
                              Adapter *adapter);

@@ -64,12 +64,12 @@ static const char *name_in_root(const Entry *entry) {
     return entry->name;
 }
 
-static void add_entry(BaseNames *names, const Model *model, const Entry *entry, BasePlace place) {
+static void add_entry(BaseNames *names, const Model *model, const Entry *entry) {
     Arena *arena = names->arena;
     const char *name = name_in_root(entry), *component = component_of_folder(model->folder);
     component = component ? component : component_of_weight(name, &name);
     names->has_components |= component != NULL;
-    const BasePlace *kept = arena_copy(arena, &place, sizeof place);
+    const BasePlace *kept = arena_copy(arena, &(BasePlace){model, entry}, sizeof *kept);
     map_put(arena, &names->first_parts, first_part(arena, component, name), kept);
     for (Form form = 0; form < FORM_COUNT; form++) {
         const char *key = key_for(arena, form, component, name);
@@ -85,7 +85,7 @@ const BaseNames *base_names_new(Arena *arena, const Catalog *base) {
         const Model *model = base->models.items[i];
         FOR_EACH (entry, model->entries) {
             if (entry->tensor && !entry->is_train_state && !key_is(entry->top, KEY_TRAIN_STATE))
-                add_entry(names, model, entry, (BasePlace){i, (size_t)(entry - model->entries.items)});
+                add_entry(names, model, entry);
         }
     }
     return names;

@@ -7,7 +7,8 @@
 typedef struct BaseNames BaseNames;
 
 typedef struct {
-    size_t model, entry; /* positions in the catalog */
+    const Model *model;
+    const Entry *entry;
 } BasePlace;
 
 const BaseNames *base_names_new(Arena *arena, const Catalog *base);

@@ -5,13 +5,6 @@
 #include <inttypes.h>
 #include <math.h>
 
-typedef VEC(Adapter) Adapters;
-
-struct SourceAdapters {
-    Adapters adapters;
-    bool is_all_adapters; /* and so of no use without a base model */
-};
-
 static Error *read_source(Planner *planner, size_t source, SourceAdapters *found) {
     const Catalog *catalog = planner->catalogs[source];
     found->is_all_adapters = true;
@@ -24,17 +17,20 @@ static Error *read_source(Planner *planner, size_t source, SourceAdapters *found
         VEC_PUSH(planner->scratch, &found->adapters, adapter);
         const char **note = &planner->plan->source_notes[source];
         *note = *note ? *note : adapter_describe(planner->arena, &adapter);
-        planner->plan->has_adapters |= adapter.modules.count > 0;
     }
     return NULL;
 }
 
 Error *read_adapters(Planner *planner) {
     planner->adapters = NEW_ARRAY(planner->scratch, SourceAdapters, planner->source_count);
+    for (size_t source = 0; source < planner->source_count; source++)
+        TRY(read_source(planner, source, &planner->adapters[source]));
+    if (planner->recipe->has_base)
+        TRY(apply_adapters(planner, planner->source_count - 1));
     const char *adapter = NULL, *model = NULL;
     for (size_t source = 0; source < planner->source_count; source++) {
-        SourceAdapters *found = &planner->adapters[source];
-        TRY(read_source(planner, source, found));
+        const SourceAdapters *found = &planner->adapters[source];
+        planner->plan->has_adapters |= found->adapters.count > 0;
         adapter = found->is_all_adapters ? planner_label(planner, source) : adapter;
         model = found->adapters.count ? model : planner_label(planner, source);
     }
@@ -342,6 +338,7 @@ static Error *combine_exactly(const AdapterSet *set, const Likeness *likeness, c
 }
 
 Error *combine_adapters(Planner *planner, const Catalog *assets, bool single_file) {
+    spare_unadapted(planner);
     LoraMode mode = planner->options->lora;
     FactorsError error = {0};
     bool has_error = mode == LORA_INSPECT;

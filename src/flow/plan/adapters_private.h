@@ -5,6 +5,19 @@
 #include "flow/decode/factors.h"
 #include "flow/plan/plan_private.h"
 
+typedef VEC(Adapter) Adapters;
+
+struct SourceAdapters {
+    Adapters adapters;
+    bool is_all_adapters; /* and so of no use without a base model */
+    bool is_applied;      /* it was an adapter, and is now the base with that added */
+};
+
+/* Replaces each adapter among the sources by the base with that adapter added. */
+MUST_USE Error *apply_adapters(Planner *planner, size_t base);
+/* What no adapter changes is the base's under every method, and so is copied. */
+void spare_unadapted(Planner *planner);
+
 /* One module of the view. */
 typedef struct {
     Slot *down, *up, *alpha; /* alpha is NULL unless a source has one */

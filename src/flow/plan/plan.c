@@ -98,13 +98,13 @@ static Error *make(Planner *planner, const Catalog *assets, bool single_file) {
     Plan *plan = planner->plan;
     const Options *options = planner->options;
     TRY(transform_sources(planner, assets));
+    TRY(read_adapters(planner));
     plan->hide_train_state =
         options_has(options, OPTION_TRAIN_STATE) ? options->hide_train_state : plan->template->hides_train_state;
     FOR_EACH (warning, plan->template->warnings)
         VEC_PUSH(planner->arena, &plan->warnings, *warning);
     choose_formats(planner, single_file);
     TRY(check_formats(planner));
-    TRY(read_adapters(planner));
     TRY(check_adapters_are_plain(planner));
     TRY(pair_sources(planner));
     TRY(combine_adapters(planner, assets, single_file));

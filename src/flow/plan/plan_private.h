@@ -119,6 +119,8 @@ MUST_USE Error *check_pairing(Planner *planner);
 /* The first comes before pairing, and the second straight after it. */
 MUST_USE Error *read_adapters(Planner *planner);
 MUST_USE Error *combine_adapters(Planner *planner, const Catalog *assets, bool single_file);
+/* Whether the source is an adapter, and its catalog now that of the base with the adapter added. */
+bool source_is_applied(const Planner *planner, size_t source);
 
 /* option is keep or drop. These note which patterns are used; check_patterns then refuses the rest. */
 bool planner_matches(Planner *planner, OptionId option, const char *name);

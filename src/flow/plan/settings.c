@@ -2,6 +2,7 @@
 #include "checkpoint/container/pickle/document.h"
 #include "checkpoint/format/deepspeed/deepspeed.h"
 #include "checkpoint/format/safetensors/safetensors.h"
+#include "checkpoint/naming/adapters.h"
 #include "flow/plan/settings_private.h"
 
 #include <string.h>
@@ -72,7 +73,9 @@ static void find_files(Comparison *comparison, size_t source, Scopes *scopes) {
     FOR_EACH (file, source_catalog(comparison->planner, source)->side_files) {
         SettingsFile kind = file->is_train_state ? SETTINGS_NONE : settings_file_kind(path_base(file->path));
         bool is_data = kind == SETTINGS_UNNAMED && file->bytes->size > LARGEST_UNNAMED;
-        if (kind && !is_data && !catalog_side_file(comparison->assets, file->path))
+        bool is_spent =
+            source_is_applied(comparison->planner, source) && string_equal(path_base(file->path), PEFT_CONFIG);
+        if (kind && !is_data && !is_spent && !catalog_side_file(comparison->assets, file->path))
             scope_named(comparison, scopes, file->path, kind)->files[source] = file;
     }
 }
@@ -245,7 +248,8 @@ Error *check_companions(Planner *planner, const Catalog *assets) {
         if (!source_counts(planner, source))
             continue;
         find_files(&comparison, source, &files);
-        TRY(note_insides(&comparison, source, &insides));
+        if (!source_is_applied(planner, source))
+            TRY(note_insides(&comparison, source, &insides));
     }
     FOR_EACH (scope, files.list)
         TRY(note_files(&comparison, *scope));

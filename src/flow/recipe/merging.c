@@ -1,8 +1,30 @@
 /* Recipes that are more than one weighted average for all tensors. */
+#include "checkpoint/naming/adapters.h"
 #include "flow/recipe/merging_private.h"
 #include "flow/recipe/parameters.h"
 
 #include <math.h>
+
+static bool holds_factors(const Source *source) {
+    AUTO(arena) Arena *scratch = arena_new();
+    FOR_EACH (model, source->catalog->models) {
+        FactorName factor;
+        FOR_EACH (entry, (*model)->entries) {
+            if (name_as_down_factor(scratch, entry->name, &factor))
+                return true;
+        }
+    }
+    return false;
+}
+
+/* Adapters need their base to be models at all, even under a method that takes no differences from it. */
+static bool adapts_base(const Selection *selection) {
+    FOR_EACH (candidate, selection->chosen) {
+        if (holds_factors(candidate->source))
+            return !holds_factors(selection->base.source);
+    }
+    return false;
+}
 
 Error *merging_choose(Recipe *recipe, const Selection *selection) {
     const Options *options = &recipe->options;
@@ -11,7 +33,7 @@ Error *merging_choose(Recipe *recipe, const Selection *selection) {
     TRY(method_check_options(options));
     TRY(parameters_check_counts(options, count));
     recipe->rule = method_rule(options);
-    recipe->has_base = selection->base.source && method->base != BASE_NONE;
+    recipe->has_base = selection->base.source && (method->base != BASE_NONE || adapts_base(selection));
     if (selection->base.source && !recipe->has_base && !options->is_base_inherited)
         return error_usage(
             "the method %s takes no base: give every model as a source\n%s works on differences from one.",

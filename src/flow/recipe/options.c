@@ -210,6 +210,23 @@ PARSER(parse_parameter_rule) {
     return true;
 }
 
+/* The widest is that of equal weights, the root of 1/12. */
+static bool to_ema_width(const char *text, double *width) {
+    return to_number(text, width) && *width >= 1e-6 && *width * *width <= 1.0 / 12;
+}
+
+PARSER(parse_source_ema) {
+    options->source_ema = (Numbers){0};
+    char *list = arena_string(arena, value);
+    for (const char *item; (item = next_item(&list));) {
+        double width;
+        if (!to_ema_width(item, &width))
+            return false;
+        VEC_PUSH(arena, &options->source_ema, width);
+    }
+    return true;
+}
+
 PARSER(parse_weights) {
     Gradients *values = &options->parameters[PARAMETER_WEIGHT].values;
     *values = (Gradients){0};
@@ -220,6 +237,10 @@ PARSER(parse_weights) {
     if (string_starts(value, "ema:")) {
         weighting->kind = WEIGHTS_EMA;
         return to_number(value + strlen("ema:"), &weighting->decay) && weighting->decay >= 0 && weighting->decay <= 1;
+    }
+    if (string_starts(value, "power-ema:")) {
+        weighting->kind = WEIGHTS_POWER_EMA;
+        return to_ema_width(value + strlen("power-ema:"), &weighting->width);
     }
     int curve = choice_index("wsm:linear|wsm:cosine|wsm:sqrt", value);
     if (curve >= 0) {
@@ -238,6 +259,7 @@ PARSER(parse_weights) {
 #define COUNT "a whole number"
 #define POSITIVE "a whole number from 1 up"
 #define COUNTS "whole numbers, separated by \",\" or \"_\""
+#define EMA_WIDTHS "0.000001 to 0.2886"
 #define FLAG "true or false"
 #define NUMBER "a number, or a gradient such as 0~1"
 #define SHARES "a number from 0 to 1 or a gradient such as 0.2~0.8, or one for each source"
@@ -263,9 +285,13 @@ static const Row rows[OPTION_COUNT] = {
         parse_positive, AT(best), POSITIVE},
     [OPTION_METRIC] = {{"metric", "NAME:min|max", "a metric in the file name or trainer_state.json", OPTION_SELECTS},
         parse_metric, 0, "NAME:min or NAME:max"},
-    [OPTION_WEIGHTS] = {{"weights", "WEIGHTS", "uniform (default), LIST, ramp, ema:D, or wsm:linear|cosine|sqrt",
+    [OPTION_WEIGHTS] = {{"weights", "WEIGHTS", "uniform (default), LIST, ramp, ema:D, power-ema:S, wsm:linear|cosine|sqrt",
         OPTION_SELECTS},
-        parse_weights, 0, "uniform, a list of numbers, ramp, ema:D with D from 0 to 1, or wsm:linear|cosine|sqrt"},
+        parse_weights, 0, "uniform, a list of numbers, ramp, ema:D with D from 0 to 1, power-ema:S with S from "
+        EMA_WIDTHS ", or wsm:linear|cosine|sqrt"},
+    [OPTION_SOURCE_EMA] = {{"source-ema", "LIST", "for power-ema: the sources are EMA snapshots of these widths",
+        OPTION_SELECTS},
+        parse_source_ema, 0, "numbers from " EMA_WIDTHS},
     [OPTION_ALPHA] = {{"alpha", "A", "weigh two sources 1-A and A; 0~1 is a gradient over the layers", OPTION_SELECTS},
         parse_parameter, PARAMETER_ALPHA, NUMBER},
     [OPTION_NORMALIZE] = {{"normalize", NULL, "divide by the sum of the weights (default for linear)", OPTION_SELECTS},

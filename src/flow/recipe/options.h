@@ -15,6 +15,7 @@ typedef enum {
     OPTION_BEST,
     OPTION_METRIC,
     OPTION_WEIGHTS,
+    OPTION_SOURCE_EMA,
     OPTION_ALPHA,
     OPTION_NORMALIZE,
     OPTION_NO_NORMALIZE,
@@ -83,7 +84,7 @@ typedef struct {
 typedef enum { INTS_TEMPLATE, INTS_SUM, INTS_MEAN, INTS_ERROR } IntsMode;
 /* The last is for check, which compares each source's own factors or, where they do not line up, their products. */
 typedef enum { LORA_EXACT, LORA_FACTORS, LORA_INSPECT } LoraMode;
-typedef enum { WEIGHTS_UNIFORM, WEIGHTS_LIST, WEIGHTS_RAMP, WEIGHTS_EMA, WEIGHTS_WSM } WeightsKind;
+typedef enum { WEIGHTS_UNIFORM, WEIGHTS_LIST, WEIGHTS_RAMP, WEIGHTS_EMA, WEIGHTS_WSM, WEIGHTS_POWER_EMA } WeightsKind;
 typedef enum { WSM_LINEAR, WSM_COSINE, WSM_SQRT } WsmCurve;
 typedef VEC(int64_t) Counts;
 typedef VEC(double) Numbers;
@@ -119,6 +120,7 @@ typedef struct {
     WeightsKind kind;
     Numbers list;
     double decay;
+    double width; /* of a power EMA: its standard deviation, as a share of the run */
     WsmCurve curve;
     double divisor;    /* a recipe's own, for its list; 0 for the usual one */
     bool is_fixed;     /* that divisor holds also for a tensor that some sources lack */
@@ -133,6 +135,7 @@ typedef struct {
     const char *metric;
     bool metric_is_max;
     Weighting weighting;
+    Numbers source_ema;            /* widths */
     bool no_normalize, no_rescale; /* set also by normalize and rescale, if those are false */
     Parameter parameters[PARAMETER_COUNT];
     bool has_lists_from_path; /* as a Weighting's is_from_path, for the other parameters */

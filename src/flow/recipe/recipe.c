@@ -1,6 +1,7 @@
 /* Weighting the selected sources. */
 #include "flow/recipe/merging_private.h"
 #include "flow/recipe/parameters.h"
+#include "flow/recipe/power_ema.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -14,6 +15,7 @@ static void fill_weights(const Weighting *weighting, double *weights, size_t cou
     for (size_t i = count; i-- > 0;) {
         switch (weighting->kind) {
         case WEIGHTS_UNIFORM:
+        case WEIGHTS_POWER_EMA: /* follows the steps, not the order */
             weights[i] = 1;
             break;
         case WEIGHTS_LIST:
@@ -148,6 +150,10 @@ Error *recipe_make(Arena *arena, const Selection *selection, const Options *opti
     TRY(choose_template(recipe, chosen.count, &template));
     double *weights = NEW_ARRAY(arena, double, chosen.count);
     fill_weights(weighting, weights, chosen.count);
+    if (weighting->kind == WEIGHTS_POWER_EMA)
+        TRY(power_ema_weights(selection, options, weights));
+    else if (options_has(options, OPTION_SOURCE_EMA) && !weighting->is_from_path)
+        return error_usage("the option source-ema needs the width to be made, as in --weights power-ema:0.1");
     FOR_EACH (alpha, options->parameters[PARAMETER_ALPHA].values) {
         weights[0] = 1 - alpha->items[0];
         weights[1] = alpha->items[0];

@@ -232,7 +232,7 @@ static Error *try_once(Window *window, Choice *choice) {
 
 static Error *check_order(const SourceSet *set, const Options *options) {
     WeightsKind weights = options->weighting.kind;
-    bool weighs_by_age = weights != WEIGHTS_UNIFORM && weights != WEIGHTS_LIST;
+    bool weighs_by_age = weights != WEIGHTS_UNIFORM && weights != WEIGHTS_LIST && !options->source_ema.count;
     bool takes_some = options->last && (uint64_t)options->last < set->candidates.count;
     if (!set->doubt || !(takes_some || options->every || weighs_by_age))
         return NULL;

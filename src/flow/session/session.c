@@ -107,6 +107,7 @@ Error *session_open(const SessionRequest *request, Session **opened) {
     search->cache = engine_cache(session->setting.engine);
     search->skip = session->options.given[OPTION_SKIP];
     search->is_counted = session->options.weighting.list.count == search->wanted.count ||
+                         (session->options.source_ema.count == search->wanted.count && search->wanted.count > 1) ||
                          (options_has(&session->options, OPTION_ALPHA) && search->wanted.count == 2);
     if (options_has(&request->options, OPTION_BASE))
         search->base = (Wanted){.path = session->options.base, .step = NO_STEP};

@@ -90,7 +90,7 @@ static bool can_skip(const Recipe *recipe) {
     const Options *options = &recipe->options;
     for (OptionId id = 0; id < OPTION_COUNT; id++) {
         bool is_harmless = id == OPTION_SKIP || id == OPTION_MIN_STEP || id == OPTION_MAX_STEP ||
-                           (id == OPTION_WEIGHTS && options->weighting.kind != WEIGHTS_LIST);
+                           id == OPTION_SOURCE_EMA || (id == OPTION_WEIGHTS && options->weighting.kind != WEIGHTS_LIST);
         if (options_has(options, id) && !is_harmless &&
             (option_info(id)->flags & OPTION_SELECTS || id == OPTION_TEMPLATE))
             return false;
