@@ -115,3 +115,21 @@ def test_a_source_that_hangs_while_a_view_is_planned_holds_up_no_other(tmp_path,
             assert pool.submit(load, view / "@steps:200_300").result(timeout=20)["w"][0] == 1.5
             assert not stuck.done()
         assert stuck.result()["w"][0] == 0.5
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "@last:2@alpha:0.{}",
+        "@last:2@method:slerp@alpha:0.{}",
+        "@weights-for:*bias*:1_2_{}",
+        "@base:0@method:ties@scale:0.{}",
+    ],
+)
+def test_merges_and_weights_by_tensor_are_the_same_in_any_order(tmp_path, mount, spelling):
+    write_files(tmp_path / "run", random_states(3, shapes={"weight": (5, 4), "bias": (5,)}))
+    forwards, backwards = mount(tmp_path / "run"), mount(tmp_path / "run")
+    names = [spelling.format(n) for n in (2, 7)]
+    first, second = (read_tree(forwards / name) for name in names)
+    assert first != second
+    assert [read_tree(backwards / name) for name in reversed(names)] == [second, first]
