@@ -309,6 +309,8 @@ def test_lora_factors_are_not_averaged(tmp_path, refused):
 def test_options_that_do_not_apply(run, tmp_path, refused):
     save_file(STATES[0], other := tmp_path / "a.safetensors")
     refused("--format", "gguf", other, says="convert_hf_to_gguf.py")
+    message = driver.run("export", other, tmp_path / "out.gguf", status=1).stderr
+    assert "out.gguf" in message and "convert_hf_to_gguf.py" in message
     refused("--dtype", "q8_0", other, says="only for GGUF", status=2)
     refused("--dtype", "float64", run, says="float32", status=2)
 

@@ -101,7 +101,11 @@ Error *export_open(Arena *arena, const char *destination, SessionRequest *reques
     VisitTimes *times = NEW(arena, VisitTimes);
     *times = visit_times_start();
     export->visit_times = request->visit_times = times;
-    TRY(open_view(request, session, export));
+    Error *error = open_view(request, session, export);
+    /* Only DEST's extension may have asked for a format that the sources cannot be given. */
+    if (error && export->is_file && format_named(options->format)->converter)
+        return error_context(error, "cannot export to %s", destination);
+    TRY(error);
     const char *format = format_to_convert_to(folder, export->view);
     if (format) {
         TRY(options_set(arena, options, OPTION_FORMAT, format));
