@@ -81,6 +81,9 @@ const avgfs_source *avgfs_source_at(const avgfs_view *view, size_t index);
 const avgfs_tensor *avgfs_tensor_at(const avgfs_view *view, size_t index);
 const char *avgfs_warning_at(const avgfs_view *view, size_t index);
 
+/* Whether it combines LoRA adapters. Their factors are then right only with the rank and scale in its own config. */
+bool avgfs_rescales_adapters(const avgfs_view *view);
+
 avgfs_error *avgfs_find(const avgfs_view *view, const char *name, size_t *index);
 /* One spelling for the names that mean one tensor, without what wrappers such as torch.compile add. It is the caller's.
  */

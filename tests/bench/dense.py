@@ -92,13 +92,13 @@ def script(paths):
     return job
 
 
-def tuned_pytorch(paths):
-    """Averages inside this process, from mapped inputs through reused float32 tiles, and writes nothing."""
+def tuned_pytorch(paths, model=None):
+    """Averages inside this process, from mapped inputs through reused float32 tiles, into the model or new tensors."""
 
     def job(turn):
         states = turn.keep([mapped(path) for path in paths])
         total, term = torch.empty(TILE), torch.empty(TILE)
-        result = {name: torch.empty_like(tensor) for name, tensor in states[0].items()}
+        result = model or {name: torch.empty_like(tensor) for name, tensor in states[0].items()}
         for name, output in result.items():
             tiles = [tensor.view(-1).split(TILE) for tensor in (output, *(state[name] for state in states))]
             for out, first, *others in zip(*tiles):

@@ -322,6 +322,7 @@ static Error *combine_exactly(const AdapterSet *set, const Likeness *likeness, c
         if (!is_normalised(planner))
             TRY(exempt_shared_factors(set));
     } else if (can_join) {
+        planner->plan->rescales_adapters = true;
         check_joinable(set, assets, single_file, &can_join);
         if (can_join)
             TRY(join_adapters(set, !unshared));

@@ -23,6 +23,7 @@ typedef struct {
     bool hide_train_state;
     bool uses_asset_config;
     bool has_adapters;
+    bool rescales_adapters;    /* they were joined, and their factors go with a new rank and scale */
     double lora_factors_error; /* under LORA_INSPECT, as a share of the update; otherwise, or if it has none, NaN */
     const char **source_notes; /* for the table: for each source, its LoRA rank and alpha, or NULL */
     Strings warnings;

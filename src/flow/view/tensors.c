@@ -11,6 +11,10 @@ const Strings *view_warnings(const View *view) {
     return &view->warnings;
 }
 
+bool view_rescales_adapters(const View *view) {
+    return view->plan.rescales_adapters;
+}
+
 const Output *view_output(const View *view, size_t index) {
     return index < view->plan.outputs.count ? view->plan.outputs.items[index] : NULL;
 }

@@ -9,6 +9,8 @@
 const Recipe *view_recipe(const View *view);
 /* May hold repeats. */
 const Strings *view_warnings(const View *view);
+/* Whether its LoRA factors go with another scale than the sources' do. */
+bool view_rescales_adapters(const View *view);
 /* Dropped ones too. NULL past the last. */
 const Output *view_output(const View *view, size_t index);
 /* Whether a flat file would hold it: a weight in the first root, or beside it. */

@@ -78,6 +78,10 @@ const char *avgfs_warning_at(const avgfs_view *view, size_t index) {
     return index < view->warnings.count ? view->warnings.items[index] : NULL;
 }
 
+bool avgfs_rescales_adapters(const avgfs_view *view) {
+    return view_rescales_adapters(view->plan);
+}
+
 avgfs_error *avgfs_find(const avgfs_view *view, const char *name, size_t *index) {
     const avgfs_tensor *tensor = map_get(&view->tensors_by_name, name);
     if (!tensor)

@@ -80,8 +80,8 @@ def _respell_prose(line: str, options: Mapping[str, Option]) -> str:
 
 def respell(message: str, options: Mapping[str, Option]) -> str:
     """`--last 5` becomes `last=5`, and a command becomes a call."""
-    lines = []
-    for line in message.split("\n"):
+    lines, options = [], {**options, "force": Option(None, False)}
+    for line in message.replace("; mount again to ", "; open it again to ").split("\n"):
         lead, found, rest = line.partition("add these options: ")
         try:
             if found:

@@ -99,6 +99,11 @@ def _tell_autograd(places: Sequence[Place]) -> None:
 
 
 def load_into(handle: Handle, target: Any, strict: bool, prefix: str | None) -> Unmatched:
+    if handle.rescales_adapters():
+        raise Refused(
+            "an exact average of LoRA adapters has a rank and scale of its own, which a live model cannot take on\n"
+            "Load it from view.path(), or average each factor by itself: lora='factors'"
+        )
     arrays = _targets.named_arrays(target)
     tensors = {name: tensor for name, tensor in handle.tensors.items() if not _targets.is_extra_state(name)}
     pairs, unexpected = _matching.match(arrays, tensors, prefix)

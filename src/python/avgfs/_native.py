@@ -5,21 +5,19 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from ctypes import POINTER, byref, c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from ._errors import Option, Refused, UsageError, respell
+from ._interrupts import interruptibly
 
 SONAME = "libavgfs.so.0"
 # In the order of avgfs_cause, which starts at 1.
 CAUSES = ("usage", "bad-data", "non-finite", "io", "no-resources", "source-changed", "too-few-sources", "cancelled")
 # A read of less than this ends before anyone could press Ctrl-C, and is not worth a thread.
 BRIEF_BYTES = 1 << 20
-
-T = TypeVar("T")
 
 
 class _Option(ctypes.Structure):
@@ -73,6 +71,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "source_at": (POINTER(_Source), c_void_p, c_size_t),
     "tensor_at": (POINTER(_Tensor), c_void_p, c_size_t),
     "warning_at": (c_char_p, c_void_p, c_size_t),
+    "rescales_adapters": (c_bool, c_void_p),
     "plain_name": (c_void_p, c_char_p, _OUT),
     "read": (c_void_p, c_void_p, POINTER(_Request), c_size_t, _STOP),
     "recipe": (c_void_p, c_void_p, _OUT),
@@ -144,45 +143,6 @@ def _words(texts: Sequence[str]) -> ctypes.Array[c_char_p]:
     return (c_char_p * (len(texts) + 1))(*map(_word, texts))
 
 
-def _interruptibly(work: Callable[[c_int], T], *, writes: bool = False) -> T:
-    """Python handles signals only between its own steps on the main thread, so that one waits while another works.
-    After Ctrl-C the work is told to stop. If it writes, it is waited for, unless there is a second Ctrl-C."""
-    stop = c_int(0)
-    if threading.current_thread() is not threading.main_thread():
-        return work(stop)
-    results: list[T] = []
-    errors: list[BaseException] = []
-    finished = threading.Event()
-
-    def run() -> None:
-        try:
-            results.append(work(stop))
-        except BaseException as error:
-            errors.append(error)
-        finally:
-            finished.set()
-
-    thread = threading.Thread(target=run, name="avgfs", daemon=True)
-    try:
-        try:
-            thread.start()
-        except RuntimeError:
-            # No thread is to be had: the process is at a limit, or is exiting.
-            return work(stop)
-        # A signal that lands on another thread does not end a wait.
-        while not finished.wait(0.1):
-            pass
-    except BaseException:
-        stop.value = 1
-        if writes and thread.ident:
-            finished.wait()
-        raise
-    thread.join()
-    if errors:
-        raise errors.pop()
-    return results.pop()
-
-
 def plain_name(name: str) -> str:
     return _take_text(library().avgfs_plain_name, name.encode(errors="surrogateescape"))
 
@@ -232,13 +192,13 @@ class Handle:
     @classmethod
     def open(cls, sources: Sequence[str], assignments: Sequence[str]) -> Handle:
         function, handle = library().avgfs_open, cls()
-        _interruptibly(lambda _: _check(function(_words(sources), _words(assignments), byref(handle._pointer))))
+        interruptibly(lambda _: _check(function(_words(sources), _words(assignments), byref(handle._pointer))))
         return handle
 
     def at(self, path: str | None, assignments: Sequence[str]) -> Handle:
         function, other = library().avgfs_at, Handle()
         name = None if path is None else _word(path)
-        _interruptibly(lambda _: _check(function(self._pointer, name, _words(assignments), byref(other._pointer))))
+        interruptibly(lambda _: _check(function(self._pointer, name, _words(assignments), byref(other._pointer))))
         return other
 
     def sources(self) -> list[Source]:
@@ -247,6 +207,9 @@ class Handle:
 
     def warnings(self) -> list[str]:
         return [respell(_text(line), options()) for line in _each(library().avgfs_warning_at, self._pointer)]
+
+    def rescales_adapters(self) -> bool:
+        return bool(library().avgfs_rescales_adapters(self._pointer))
 
     @functools.cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -274,19 +237,19 @@ class Handle:
         if sum(request.size for request in requests) < BRIEF_BYTES:
             work(None)
         else:
-            _interruptibly(work, writes=True)
+            interruptibly(work, writes=True)
 
     def recipe(self) -> str:
-        return _interruptibly(lambda _: _take_text(library().avgfs_recipe, self._pointer))
+        return interruptibly(lambda _: _take_text(library().avgfs_recipe, self._pointer))
 
     def choices(self) -> str:
         return _interruptibly(lambda _: _take_text(library().avgfs_choices, self._pointer))
 
     def check(self) -> str:
-        return _interruptibly(lambda stop: _take_text(library().avgfs_check, self._pointer, stop))
+        return interruptibly(lambda stop: _take_text(library().avgfs_check, self._pointer, stop))
 
     def export(self, destination: str, force: bool) -> list[str]:
         """Gives the warnings."""
         function, path = library().avgfs_export, _word(destination)
-        lines = _interruptibly(lambda stop: _take_text(function, self._pointer, path, force, stop), writes=True)
+        lines = interruptibly(lambda stop: _take_text(function, self._pointer, path, force, stop), writes=True)
         return [respell(line, options()) for line in lines.split("\n") if line]
