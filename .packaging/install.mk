@@ -8,7 +8,7 @@ PACKAGE_FILES = $(shell cd src/python && find avgfs -name __pycache__ -prune -o 
 MANUALS := $(wildcard man/*.[1-8])
 # Scripts without a page of their own share one.
 DROP_INS := $(filter-out $(MANUALS:man/%.1=%),$(SCRIPTS))
-DOCUMENTS := $(wildcard README.md CHANGELOG.md docs/*.md docs/example/*.py)
+DOCUMENTS := $(wildcard README.md CHANGELOG.md docs/*.md docs/example/*.py docs/example/*.c)
 # Once installed, those are for man to find.
 UNLINK_MANUALS := s,\[([^]]*)\]\((\.\./)?man/[^)]*\),\1,g
 UNIT := avgfs-follow@.service
@@ -17,17 +17,24 @@ COMPLETIONS := share/bash-completion/completions
 
 manual_path = share/man/man$(subst .,,$(suffix $1))/$(notdir $1)
 INSTALLED_FILES = bin/avgfs $(SCRIPTS:%=bin/%) $(COMPLETIONS)/avgfs $(UNIT_FOLDERS:%=%/$(UNIT)) \
+	lib/$(SONAME) lib/libavgfs.so lib/pkgconfig/avgfs.pc include/avgfs.h \
 	$(foreach page,$(MANUALS) $(DROP_INS:=.1),$(call manual_path,$(page)))
 
 .PHONY: install uninstall dist deb
 
-install: $(BUILD)/avgfs
+install: $(BUILD)/avgfs $(BUILD)/$(SONAME)
 	@echo "  INSTALL $(INSTALL_ROOT)"
 	@$(INSTALL) -D -m 755 $< "$(INSTALL_ROOT)/bin/avgfs"
+	@$(INSTALL) -D -m 644 -t "$(INSTALL_ROOT)/lib" $(BUILD)/$(SONAME)
+	@ln -sf $(SONAME) "$(INSTALL_ROOT)/lib/libavgfs.so"
+	@$(INSTALL) -D -m 644 -t "$(INSTALL_ROOT)/include" include/avgfs.h
+	@sed 's|@PREFIX@|$(PREFIX)|; s|@VERSION@|$(VERSION)|' .packaging/avgfs.pc.in | \
+		$(INSTALL) -D -m 644 /dev/stdin "$(INSTALL_ROOT)/lib/pkgconfig/avgfs.pc"
 	@$(INSTALL) -D -m 755 -t "$(INSTALL_ROOT)/share/avgfs" $(SCRIPTS:%=mount-scripts/%)
 	@$(INSTALL) -m 644 -t "$(INSTALL_ROOT)/share/avgfs" mount-scripts/*.example
 	@rm -rf "$(INSTALL_ROOT)/share/avgfs/avgfs"
 	@for file in $(PACKAGE_FILES); do $(INSTALL) -D -m 644 src/python/$$file "$(INSTALL_ROOT)/share/avgfs/$$file" || exit; done
+	@ln -s ../../../lib/$(SONAME) "$(INSTALL_ROOT)/share/avgfs/avgfs"
 	@$(INSTALL) -D -m 755 -t "$(INSTALL_ROOT)/share/avgfs/slurm" mount-scripts/slurm/*
 	@ln -sf $(SCRIPTS:%=../share/avgfs/%) "$(INSTALL_ROOT)/bin"
 	@$(foreach page,$(MANUALS),$(INSTALL) -D -m 644 $(page) "$(INSTALL_ROOT)/$(call manual_path,$(page))" &&) true
@@ -54,9 +61,9 @@ dist:
 
 DEB_FOLDER ?= $(BUILD)
 
-deb: $(BUILD)/avgfs
+deb: $(BUILD)/avgfs $(BUILD)/$(SONAME)
 	@rm -rf "$(DEB_FOLDER)/deb"
-	@$(MAKE) --no-print-directory --old-file=$< install PREFIX=/usr DESTDIR="$(DEB_FOLDER)/deb/debian/avgfs"
+	@$(MAKE) --no-print-directory $(^:%=--old-file=%) install PREFIX=/usr DESTDIR="$(DEB_FOLDER)/deb/debian/avgfs"
 	@.packaging/make-deb "$(DEB_FOLDER)/deb" $(VERSION)
 
 deps: $(if $(filter deb,$(MAKECMDGOALS)),deb-deps)

@@ -32,7 +32,8 @@ def run(*command, cwd="/", env=PLAIN):
 
 def make(*words, folder=driver.REPOSITORY):
     """Takes the program under test as built, and so compiles nothing."""
-    return run("make", "-C", folder, f"BUILD={driver.AVGFS.parent}", f"--old-file={driver.AVGFS}", *words)
+    built = [f"--old-file={driver.AVGFS.with_name(name)}" for name in ("avgfs", "libavgfs.so.0")]
+    return run("make", "-C", folder, f"BUILD={driver.AVGFS.parent}", *built, *words)
 
 
 def clone_into(folder):
@@ -110,6 +111,16 @@ def test_a_script_has_a_manual_that_covers_its_options(prefix, name):
     assert options and options <= set(re.findall(r"--[a-z][\w-]+", manual))
 
 
+def test_the_c_example_builds_through_pkg_config(prefix, tmp_path):
+    write_run(tmp_path / "run", STATES)
+    environment = PLAIN | {"PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig", "LD_LIBRARY_PATH": f"{prefix}/lib"}
+    flags = run("pkg-config", "--cflags", "--libs", "avgfs", env=environment).split()
+    example = prefix / "share/doc/avgfs/docs/example/print_tensor.c"
+    run("cc", "-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Werror", example, *flags, cwd=tmp_path)
+    printed = run("./a.out", "run", "norm.bias", cwd=tmp_path, env=environment)
+    assert list(map(float, printed.split())) == average_states(STATES, dtype="float64")["norm.bias"].tolist()
+
+
 def test_links_between_installed_pages_lead_somewhere(prefix):
     pages = (prefix / "share/doc/avgfs").rglob("*.md")
     links = linked_paths(pages)
@@ -120,7 +131,7 @@ def test_the_package_names_its_dependencies_and_works(package, tmp_path):
     depends = run("dpkg-deb", "--field", package, "Depends")
     names = {item.split()[0] for item in depends.split(",")}
     libraries = re.findall(r"NEEDED +(lib\w+)\.so", run("objdump", "-p", driver.AVGFS))
-    known_as = {"libm": "libc6", "libpthread": "libc6", "libz": "zlib1g"}
+    known_as = {"libm": "libc6", "libpthread": "libc6", "libz": "zlib1g", "libgcc_s": "libgcc"}
     assert "libfuse3" in libraries and {"fuse3", "python3"} <= names
     for library in libraries:
         assert any(re.match(rf"{known_as.get(library, library)}(?![a-z])", name) for name in names), library

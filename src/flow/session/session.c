@@ -79,8 +79,9 @@ static Error *open_root(Session *session) {
 }
 
 Error *session_open(const SessionRequest *request, Session **opened) {
-    Arena *arena = arena_new();
-    AUTO(session) Session *session = NEW(arena, Session);
+    AUTO(arena) Arena *fresh = arena_new();
+    AUTO(session) Session *session = NEW(fresh, Session);
+    Arena *arena = STEAL(fresh);
     *session = (Session){.arena = arena,
                          .request = request,
                          .setting = {.shared = request->shared,
@@ -95,7 +96,7 @@ Error *session_open(const SessionRequest *request, Session **opened) {
     pthread_condattr_init(&monotonic);
     pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
     pthread_cond_init(&session->stop, &monotonic);
-    session->views = NEW_ARRAY(arena, NamedView, MAX_VIEWS);
+    session->views = NEW_ARRAY(arena, NamedView, request->without_root ? 0 : MAX_VIEWS);
 
     TRY(read_arguments(session));
     TRY(check_portable_sources(session));

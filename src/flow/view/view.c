@@ -122,14 +122,15 @@ void view_keep_memory(Arena *holder, View *view) {
 }
 
 static Error *make(const ViewSetting *setting, Making making, View **made) {
-    Arena *arena = arena_new(), *lease = arena_new();
+    AUTO(arena) Arena *arena = arena_new();
+    AUTO(arena) Arena *lease = arena_new();
     AUTO(view) View *view = making.view = NEW(arena, View);
-    *view = (View){.files = counted_tree(setting->engine, lease),
-                   .arena = arena,
+    *view = (View){.files = counted_tree(setting->engine, STEAL(lease)),
+                   .arena = STEAL(arena),
                    .setting = *setting,
                    .load_path = "",
                    .lock = PTHREAD_MUTEX_INITIALIZER};
-    view_keep_memory(lease, view);
+    view_keep_memory(view->files.arena, view);
     AUTO(reading) Reading *reading = making.reading = reading_new(engine_cache(setting->engine));
     if (!reading)
         return error_no_memory();

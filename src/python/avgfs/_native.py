@@ -243,7 +243,7 @@ class Handle:
         return interruptibly(lambda _: _take_text(library().avgfs_recipe, self._pointer))
 
     def choices(self) -> str:
-        return _interruptibly(lambda _: _take_text(library().avgfs_choices, self._pointer))
+        return interruptibly(lambda _: _take_text(library().avgfs_choices, self._pointer))
 
     def check(self) -> str:
         return interruptibly(lambda stop: _take_text(library().avgfs_check, self._pointer, stop))

@@ -38,7 +38,7 @@ def _assignments(options: Mapping[str, object]) -> list[str]:
     """As the C library takes them. An option that is None is left out."""
     words = []
     for name, value in options.items():
-        if isinstance(value, Iterable) and not isinstance(value, (str, bytes)) and getattr(value, "ndim", 1):
+        if isinstance(value, Iterable) and not isinstance(value, (str, bytes)) and getattr(value, "ndim", 1) != 0:
             items = [_spell_value(name, item) for item in value]
             row = _native.options().get(name.replace("_", "-"))
             words += [f"{name}={item}" for item in (items if row and row.repeats else [",".join(items)])]
@@ -95,13 +95,17 @@ class View:
             handle = self._handle = self._reopen()
         return handle
 
+    def _has_sources_of(self, handle: Handle) -> bool:
+        # As text, since a merge's weights are NaN.
+        return repr(handle.sources()) == repr(self._sources)
+
     def _reopen(self) -> Handle:
         handle = self._making.repeat([])
         newest = max(source.step for source in self._sources)
-        if handle.sources() != self._sources and newest >= 0:
+        if not self._has_sources_of(handle) and newest >= 0:
             # The run has gone on.
             handle = self._making.repeat([f"max-step={newest}"])
-        if handle.sources() != self._sources:
+        if not self._has_sources_of(handle):
             raise Refused("the sources have changed since the parent process opened them", "source-changed")
         return handle
 
