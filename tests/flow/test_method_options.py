@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
+from checkpoints import write_sparse
 from compare import assert_same
 from driver import run, wait_until
 from merge_oracle import gradient, merge
@@ -237,3 +238,10 @@ def test_the_name_of_the_latest_window_keeps_a_gradient(tmp_path, files, mount):
     assert latest.name == "@steps:2_3@weights:1_1~2"
     wanted = merged("ties", STATES[1:], of_tensor=lambda name: {"weights": [1, gradient([1, 2], *LAYERS[name])]})
     assert_same(load_file(latest / "averaged.safetensors"), wanted)
+
+
+def test_della_refuses_what_it_cannot_rank_in_bounded_memory(tmp_path):
+    paths = [write_sparse(tmp_path / f"{name}.safetensors", {"w": 2**21 + 1}) for name in "abc"]
+    args = ["plan", "--method=della", "--density=0.5", "--base", *paths]
+    assert "DELLA cannot rank" in run(*args, status=1).stderr
+    run(*args, "--last=1")

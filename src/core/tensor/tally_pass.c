@@ -142,7 +142,7 @@ Error *pass_run(const Pass *pass) {
     Round round = {.pass = pass,
                    .tallies = pass->mix->merge->state->tallies,
                    .stretch = stretch_of(pass->mix),
-                   .table = malloc(length * row_size),
+                   .table = calloc(length, row_size),
                    .lock = PTHREAD_MUTEX_INITIALIZER};
     if (!round.table)
         return error_no_memory();

@@ -150,7 +150,7 @@ static const char *find_obstacle(const Planner *planner, const Slot *slot, const
             return "These tensors have a copy on each rank, and only a plain average takes those; export each source "
                    "alone first";
     }
-    if (merge->rule.sieve == SIEVE_RANKED && merge_slab_size(tensor) > MAX_RANKED_ELEMENTS / merge->count)
+    if (merge->rule.sieve == SIEVE_RANKED && (WideInteger)merge_slab_size(tensor) * merge->count > MAX_RANKED_ELEMENTS)
         return "DELLA cannot rank these: one index of the first axis holds over 4,194,304 elements in all the sources "
                "together. dare-ties has no such limit";
     double sum = 0, magnitude = 0;
