@@ -7,10 +7,11 @@ import peft
 import pytest
 import torch
 import transformers
+import zarr
 from safetensors.torch import load_file, save_file
 
 from adapters import Network, kohya_state, merged, product, save_peft, save_states
-from checkpoints import write_folder
+from checkpoints import write_file, write_folder, write_json
 from compare import assert_same, list_tree
 from driver import run
 from hf_models import from_pretrained, tiny_model
@@ -106,9 +107,22 @@ def test_every_method_works_on_the_unrounded_products(tmp_path, mount):
 
 @pytest.mark.parametrize("cpu", ["portable", "auto"])
 def test_products_larger_than_a_block_have_the_same_bits_on_any_kernel(tmp_path, shown, cpu):
-    folder, paths, base, differences = kohya_soup(tmp_path, {"a": (3, 70001), "b": (431, 389)}, torch.float64)
+    folder, paths, base, differences = kohya_soup(
+        tmp_path, {"a": (3, 110001), "b": (431, 389), "c": (110001, 1)}, torch.float64
+    )
     expected = {name: to_torch(wide(tensor) + differences[0][name]) for name, tensor in base.items()}
     assert_same(shown("--cpu", cpu, "--base", folder, paths[0]), expected)
+
+
+def test_a_long_embedding_is_transposed_across_panels_and_chunks(tmp_path, mount):
+    table, down, up = torch.randn(70001, 9), torch.randn(11, 70001).half(), torch.randn(9, 11).half()
+    adapter = tmp_path / "adapter"
+    factors = {"base_model.model.table.lora_embedding_A": down, "base_model.model.table.lora_embedding_B": up}
+    write_file(adapter / "adapter_model.safetensors", factors)
+    write_json(adapter / "adapter_config.json", {"peft_type": "LORA", "r": 11, "lora_alpha": 22})
+    view = mount("--base", write_folder(tmp_path / "base", {"table.weight": table}), adapter)
+    expected = round_once(wide(table) + 2 * product(down, up).T, "float32")
+    assert_same(zarr.open(view / "@format:zarr3")["table.weight"][:], expected)
 
 
 def test_adapters_mix_with_full_models_and_whole_differences(tmp_path, shown):

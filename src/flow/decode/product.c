@@ -1,9 +1,16 @@
-/* A row of a product is a weighted sum of the rows of its right factor, which is what the kernels compute. */
+/* The product of two factors, a panel at a time. Of a panel's right factor, one strip is widened at a time, so that it
+ * stays in the CPU's nearest cache while every row takes its turn. */
+#include "core/kernel/rows.h"
+#include "core/kernel/tile_product.h"
 #include "core/tensor/decoded.h"
 #include "flow/decode/factors.h"
 
+#include <string.h>
+
 /* For the part of either factor that is held at once. */
-#define PANEL_ELEMENTS (256 * KIB)
+#define PANEL_ELEMENTS (512 * KIB)
+#define MOST_RANK (32 * KIB)
+#define STRIP_ALIGNMENT 64
 
 typedef struct {
     Decoder decoder;
@@ -14,11 +21,11 @@ typedef struct {
 /* Rows and columns of the result, and the factors' values for them. */
 typedef struct {
     uint64_t row, rows, column, columns;
-    double *left;  /* rows by rank */
-    double *right; /* rank by columns */
+    double *left; /* rows by rank */
+    void *right;  /* rank by columns */
+    DType right_dtype;
     double *spare;
-    const void **inputs;
-    DType *dtypes;
+    ProductRow *strip; /* rank of them */
 } Panel;
 
 static void transpose(const double *from, size_t rows, size_t columns, double *to) {
@@ -27,52 +34,69 @@ static void transpose(const double *from, size_t rows, size_t columns, double *t
             to[column * rows + row] = from[row * columns + column];
 }
 
-/* Some columns of down, as rank by count. */
-static Error *read_down(const Multiplier *multiplier, Reading *reading, uint64_t first, size_t count, double *out) {
-    const Tensor *down = multiplier->product.down;
-    uint64_t width = tensor_element_count(down) / multiplier->rank;
-    if (count == width)
-        return tensor_read_values(down, reading, 0, multiplier->rank * width, out);
-    for (uint64_t k = 0; k < multiplier->rank; k++)
-        TRY(tensor_read_values(down, reading, k * width + first, count, out + k * count));
-    return NULL;
-}
-
-static Error *fill_panel(const Multiplier *multiplier, Reading *reading, const Panel *panel) {
-    const Tensor *up = multiplier->product.up;
-    uint64_t rank = multiplier->rank;
-    if (!multiplier->product.is_transposed) {
-        TRY(tensor_read_values(up, reading, panel->row * rank, panel->rows * rank, panel->left));
-        return read_down(multiplier, reading, panel->column, panel->columns, panel->right);
-    }
-    TRY(read_down(multiplier, reading, panel->row, panel->rows, panel->spare));
+static Error *fill_transposed(const Multiplier *multiplier, Reading *reading, Panel *panel) {
+    const Tensor *down = multiplier->product.down, *up = multiplier->product.up;
+    uint64_t rank = multiplier->rank, width = tensor_element_count(down) / rank;
+    for (uint64_t k = 0; k < rank; k++)
+        TRY(tensor_read_values(down, reading, k * width + panel->row, panel->rows, panel->spare + k * panel->rows));
     transpose(panel->spare, rank, panel->rows, panel->left);
     TRY(tensor_read_values(up, reading, panel->column * rank, panel->columns * rank, panel->spare));
     transpose(panel->spare, panel->columns, rank, panel->right);
+    panel->right_dtype = DTYPE_F64;
     return NULL;
+}
+
+static Error *fill_upright(const Multiplier *multiplier, Reading *reading, Panel *panel) {
+    const Tensor *down = multiplier->product.down;
+    size_t size = dtype_size(down->dtype), length = panel->columns * size;
+    for (uint64_t k = 0; k < multiplier->rank; k++)
+        TRY(tensor_read(down, reading, NULL, (k * multiplier->columns + panel->column) * size, length,
+                        (uint8_t *)panel->right + k * length));
+    panel->right_dtype = down->dtype;
+    return tensor_read_values(multiplier->product.up, reading, panel->row * multiplier->rank,
+                              panel->rows * multiplier->rank, panel->left);
+}
+
+static void fill_strip(const Multiplier *multiplier, const Panel *panel, uint64_t column, size_t width) {
+    const RowKernel *kernel = row_kernel(multiplier->product.kernel);
+    size_t size = dtype_size(panel->right_dtype);
+    for (uint64_t k = 0; k < multiplier->rank; k++) {
+        const uint8_t *input = (const uint8_t *)panel->right + (k * panel->columns + column) * size;
+        kernel->load(panel->right_dtype, input, NULL, width, panel->strip[k]);
+        if (width < PRODUCT_COLUMNS)
+            memset(panel->strip[k] + width, 0, (PRODUCT_COLUMNS - width) * sizeof(double));
+    }
+}
+
+static void add_scaled(const double *restrict sums, double scale, size_t count, double *restrict out) {
+    /* Compilers make vector code of a loop whose length they know. */
+    if (count == PRODUCT_COLUMNS)
+        for (size_t j = 0; j < PRODUCT_COLUMNS; j++)
+            out[j] += scale * sums[j];
+    else
+        for (size_t j = 0; j < count; j++)
+            out[j] += scale * sums[j];
 }
 
 /* Adds the panel's part of elements [first, end) to out, which holds those. */
 static void add_panel(const Multiplier *multiplier, const Panel *panel, uint64_t first, uint64_t end, double *out) {
-    uint64_t rank = multiplier->rank;
-    double scale = multiplier->product.scale;
-    for (uint64_t i = 0; i < panel->rows; i++) {
-        uint64_t origin = (panel->row + i) * multiplier->columns + panel->column;
-        uint64_t from = max_u64(origin, first), to = min_u64(origin + panel->columns, end);
-        if (from >= to)
-            continue;
-        for (uint64_t k = 0; k < rank; k++)
-            panel->inputs[k] = panel->right + k * panel->columns + (from - origin);
-        multiplier->product.kernel->mix(&(KernelJob){.term_count = rank,
-                                                     .inputs = panel->inputs,
-                                                     .dtypes = panel->dtypes,
-                                                     .weights = panel->left + i * rank,
-                                                     .divisor = 1,
-                                                     .out_dtype = DTYPE_F64,
-                                                     .out = panel->spare,
-                                                     .count = to - from});
-        for (uint64_t j = 0; j < to - from; j++)
-            out[from - first + j] += scale * panel->spare[j];
+    TileProduct multiply = tile_product_of(multiplier->product.kernel);
+    for (uint64_t column = 0; column < panel->columns; column += PRODUCT_COLUMNS) {
+        size_t width = min_u64(PRODUCT_COLUMNS, panel->columns - column);
+        fill_strip(multiplier, panel, column, width);
+        for (uint64_t row = 0; row < panel->rows; row += PRODUCT_ROWS) {
+            const double *left[PRODUCT_ROWS];
+            ProductRow sums[PRODUCT_ROWS];
+            for (size_t i = 0; i < PRODUCT_ROWS; i++)
+                left[i] = panel->left + min_u64(row + i, panel->rows - 1) * multiplier->rank;
+            multiply(left, panel->strip, multiplier->rank, sums);
+            for (size_t i = 0; i < min_u64(PRODUCT_ROWS, panel->rows - row); i++) {
+                uint64_t origin = (panel->row + row + i) * multiplier->columns + panel->column + column;
+                uint64_t from = max_u64(origin, first), to = min_u64(origin + width, end);
+                if (from < to)
+                    add_scaled(sums[i] + (from - origin), multiplier->product.scale, to - from, out + (from - first));
+            }
+        }
     }
 }
 
@@ -87,26 +111,25 @@ static Error *start_sums(const Tensor *base, Reading *reading, uint64_t first, s
 static Error *decode_product(const Decoder *decoder, Reading *reading, uint64_t first, size_t count, void *out) {
     const Multiplier *multiplier = (const Multiplier *)decoder;
     uint64_t rank = multiplier->rank, columns = multiplier->columns, end = first + count;
-    uint64_t side = max_u64(PANEL_ELEMENTS / rank, 1), room = side * rank;
-    double *buffer =
-        reading_scratch(reading, SCRATCH_INPUTS, 3 * room * sizeof(double) + rank * (sizeof(void *) + sizeof(DType)));
+    uint64_t first_row = first / columns, end_row = divide_up(end, columns), side = PANEL_ELEMENTS / rank;
+    uint64_t left = min_u64(side, end_row - first_row) * rank, right = min_u64(side, columns) * rank;
+    size_t size = rank * sizeof(ProductRow) + (left + right + max_u64(left, right)) * sizeof(double);
+    uint8_t *buffer = reading_scratch(reading, SCRATCH_INPUTS, size + STRIP_ALIGNMENT);
     if (!buffer)
         return error_no_memory();
-    Panel panel = {.left = buffer, .right = buffer + room, .spare = buffer + 2 * room};
-    panel.inputs = (const void **)(buffer + 3 * room);
-    panel.dtypes = (DType *)(panel.inputs + rank);
-    for (uint64_t k = 0; k < rank; k++)
-        panel.dtypes[k] = DTYPE_F64;
+    Panel panel = {.strip = (ProductRow *)(buffer + -(uintptr_t)buffer % STRIP_ALIGNMENT)};
+    panel.left = (double *)(panel.strip + rank);
+    panel.right = panel.left + left;
+    panel.spare = panel.left + left + right;
 
     TRY(start_sums(decoder->bulk, reading, first, count, out));
-    uint64_t end_row = divide_up(end, columns);
-    bool is_one_row = first / columns + 1 == end_row;
+    bool is_one_row = first_row + 1 == end_row;
     uint64_t end_column = is_one_row ? (end - 1) % columns + 1 : columns;
-    for (panel.row = first / columns; panel.row < end_row; panel.row += side) {
+    for (panel.row = first_row; panel.row < end_row; panel.row += side) {
         for (panel.column = is_one_row ? first % columns : 0; panel.column < end_column; panel.column += side) {
             panel.rows = min_u64(side, end_row - panel.row);
             panel.columns = min_u64(side, end_column - panel.column);
-            TRY(fill_panel(multiplier, reading, &panel));
+            TRY((multiplier->product.is_transposed ? fill_transposed : fill_upright)(multiplier, reading, &panel));
             add_panel(multiplier, &panel, first, end, out);
         }
     }
@@ -117,8 +140,8 @@ Error *factors_multiply(Arena *arena, const Product *product, const Tensor *base
                         const Tensor **result) {
     Multiplier *multiplier = NEW(arena, Multiplier);
     *multiplier = (Multiplier){{.decode = decode_product, .bulk = base}, *product, product->down->shape[0], 0};
-    if (multiplier->rank > PANEL_ELEMENTS)
-        return error_new("its rank is over the limit of 262,144");
+    if (multiplier->rank > MOST_RANK)
+        return error_new("its rank is over the limit of 32,768");
     multiplier->columns = tensor_element_count(product->is_transposed ? product->up : product->down) / multiplier->rank;
     return tensor_decoded(arena, "a LoRA product", DTYPE_F64, shape, rank, &multiplier->decoder, result);
 }
