@@ -59,6 +59,8 @@ const Document *document_from_json(Arena *arena, const cJSON *item);
 /* One YAML document, with aliases and merge keys resolved, and plain scalars typed as OmegaConf types them. Other tags
  * are ignored, and the last of two equal keys holds. An error gives line and column. */
 MUST_USE Error *document_parse_yaml(Arena *arena, Span text, const Document **root);
+/* For a file of instructions, where nothing may be lost: two equal keys are an error, and so is a NUL in a text. */
+MUST_USE Error *document_parse_strict_yaml(Arena *arena, Span text, const Document **root);
 /* YAML if the name ends as that does, else JSON. An error names the source. */
 MUST_USE Error *document_read(Arena *arena, const Bytes *bytes, const char *name, Reading *reading,
                               const Document **root);

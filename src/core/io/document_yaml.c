@@ -13,6 +13,7 @@ typedef struct {
     yaml_event_t event;
     Map anchors;
     uint64_t size;
+    bool is_strict;
 } Reader;
 
 typedef VEC(DocumentMember) Members;
@@ -125,6 +126,7 @@ static void fill_map(const Reader *reader, const Members *own, const Members *me
 
 static Error *read_map(Reader *reader, unsigned depth, Document *map) {
     Members own = {0}, merged = {0};
+    Map seen = {0};
     TRY(advance(reader));
     while (reader->event.type != YAML_MAPPING_END_EVENT) {
         yaml_mark_t mark = reader->event.start_mark;
@@ -133,6 +135,10 @@ static Error *read_map(Reader *reader, unsigned depth, Document *map) {
         TRY(read_value(reader, depth + 1, &key));
         if (!document_is_scalar(key))
             return refuse_at(mark, "a key is a list or a map");
+        const Document *earlier = reader->is_strict ? map_put(reader->scratch, &seen, key->text, key) : NULL;
+        if (earlier)
+            return error_new("line %zu: the key \"%s\" is given twice, first on line %u", mark.line + 1, key->text,
+                             earlier->line);
         TRY(advance(reader));
         TRY(read_value(reader, depth + 1, &value));
         if (!is_plain || !string_equal(key->text, "<<"))
@@ -171,6 +177,8 @@ static Error *read_value(Reader *reader, unsigned depth, const Document **value)
         is_scalar ? read_scalar(reader) : document_new(reader->arena, is_list ? DOCUMENT_LIST : DOCUMENT_MAP, NULL);
     made->line = (uint32_t)event->start_mark.line + 1;
     *value = made;
+    if (is_scalar && reader->is_strict && strlen(made->text) != event->data.scalar.length)
+        return refuse_at(event->start_mark, "a text holds a NUL");
     TRY(charge(reader, depth, made));
     if (!is_scalar)
         TRY(is_list ? read_list(reader, depth, made) : read_map(reader, depth, made));
@@ -179,10 +187,10 @@ static Error *read_value(Reader *reader, unsigned depth, const Document **value)
     return NULL;
 }
 
-Error *document_parse_yaml(Arena *arena, Span text, const Document **root) {
+static Error *parse(Arena *arena, Span text, bool is_strict, const Document **root) {
     AUTO(arena) Arena *scratch = arena_new();
     Reader *reader = NEW(scratch, Reader);
-    *reader = (Reader){.arena = arena, .scratch = scratch};
+    *reader = (Reader){.arena = arena, .scratch = scratch, .is_strict = is_strict};
     arena_defer(scratch, close_reader, reader);
     if (!yaml_parser_initialize(&reader->parser))
         return error_no_memory();
@@ -199,4 +207,12 @@ Error *document_parse_yaml(Arena *arena, Span text, const Document **root) {
     return reader->event.type == YAML_STREAM_END_EVENT
                ? NULL
                : refuse_at(reader->event.start_mark, "a second document starts");
+}
+
+Error *document_parse_yaml(Arena *arena, Span text, const Document **root) {
+    return parse(arena, text, false, root);
+}
+
+Error *document_parse_strict_yaml(Arena *arena, Span text, const Document **root) {
+    return parse(arena, text, true, root);
 }

@@ -180,6 +180,10 @@ static Error *average_rows(Judge *judge, const Slot *slot, uint64_t rows, Output
             TRY(add_first_rows(judge, entry->replicas[i], rows, weight, source));
     }
     double divisor = (recipe->has_fixed_divisor ? recipe->divisor : sum) * (double)ranks;
+    /* Where weights vary and are not normalized, 0 for all of them is how a tensor is cleared. */
+    if (!judge->terms.count && !output->first_rows && !recipe->is_plain && recipe->has_fixed_divisor &&
+        slot_is_complete(planner, slot))
+        TRY(add_first_rows(judge, slot->exposed.entry->tensor, rows, 0, owner_of(planner, slot)));
     bool is_weightless = !judge->terms.count;
     if (is_weightless ? !output->first_rows : !recipe->has_fixed_divisor && fabs(sum) <= magnitude * 0x1p-50)
         planner_refuse(planner,

@@ -17,17 +17,22 @@ typedef struct {
     PatternUses uses;
 } Resolution;
 
-/* The first part of the name that is all digits; NULL if there is none. */
-static const char *find_layer(const Exposed *exposed, int64_t *number) {
-    for (const char *part = exposed->name; *part; part += *part != '\0') {
+const char *find_layer_number(const char *name, int64_t *number) {
+    for (const char *part = name; *part; part += *part != '\0') {
         size_t length = strcspn(part, "./");
         if (length && strspn(part, "0123456789") == length) {
             *number = strtoll(part, NULL, 10);
-            return exposed->id + strlen(exposed->id) - strlen(part);
+            return part;
         }
         part += length;
     }
     return NULL;
+}
+
+/* The same part of the id. */
+static const char *find_layer(const Exposed *exposed, int64_t *number) {
+    const char *part = find_layer_number(exposed->name, number);
+    return part ? exposed->id + strlen(exposed->id) - strlen(part) : NULL;
 }
 
 static void note_layer(Resolution *resolution, const Exposed *exposed) {
@@ -129,12 +134,15 @@ Error *resolve_parameters(Planner *planner) {
         Slot *slot = *each;
         if (slot->exposed.role != ROLE_WEIGHT)
             continue;
-        const Slot *first = first_sharer(&resolution, slot);
+        /* A layer that slices repeat has the same tensors each time, and yet its own parameters. */
+        const Slot *first = planner->slicing ? slot : first_sharer(&resolution, slot);
+        TensorPlace place = planner->slicing
+                                ? place_in_slices(planner, &slot->exposed)
+                                : (TensorPlace){slot->exposed.id, .depth = depth_of(&resolution, &slot->exposed)};
         if (first != slot)
             slot->parameters = first->parameters;
         else
-            TRY(parameters_resolve(planner->scratch, planner->recipe, slot->exposed.id,
-                                   depth_of(&resolution, &slot->exposed), &resolution.uses, &slot->parameters));
+            TRY(parameters_resolve(planner->scratch, planner->recipe, place, &resolution.uses, &slot->parameters));
     }
     check_patterns_used(&resolution);
     return NULL;

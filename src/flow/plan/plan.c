@@ -50,7 +50,8 @@ static void choose_formats(Planner *planner, bool single_file) {
                            name_is_peft_weights(model->index_name ? model->index_name : model->files.items[0]->name);
         bool changes_files = !model->files.count || (is_one_file ? model->index_name != NULL : options->shard_size) ||
                              (single_file && model->files.count > 1);
-        bool is_flat = options->bare || (format->is_flat && options_has(options, OPTION_ROOT)) ||
+        bool is_flat = options->bare || (planner->slicing && !format->is_flat) ||
+                       (format->is_flat && options_has(options, OPTION_ROOT)) ||
                        (plan->archive && !plan->keeps_archive) ||
                        (format->write_file && !format->has_parts && changes_files);
         VEC_PUSH(planner->arena, &plan->models,
@@ -99,6 +100,8 @@ static Error *make(Planner *planner, const Catalog *assets, bool single_file) {
     const Options *options = planner->options;
     TRY(transform_sources(planner, assets));
     TRY(read_adapters(planner));
+    TRY(slice_sources(planner));
+    TRY(choose_tokenizer(planner));
     plan->hide_train_state =
         options_has(options, OPTION_TRAIN_STATE) ? options->hide_train_state : plan->template->hides_train_state;
     FOR_EACH (warning, plan->template->warnings)

@@ -33,6 +33,7 @@ typedef struct {
 
 typedef struct Refusal Refusal;
 typedef struct SourceAdapters SourceAdapters;
+typedef struct Slicing Slicing;
 
 typedef struct {
     Arena *arena, *scratch;
@@ -44,6 +45,7 @@ typedef struct {
     const Catalog **catalogs;
     bool is_blend;            /* false if the view is one source as it stands, which even quantised weights survive */
     SourceAdapters *adapters; /* for each source */
+    const Slicing *slicing;   /* NULL without the option slice */
     VEC(Slot *) slots;
     Map weights_by_id;
     uint64_t compared_bytes;
@@ -128,7 +130,14 @@ bool planner_keeps_file(Planner *planner, const char *folder, const char *name);
 void check_patterns(Planner *planner);
 void refuse_unused_pattern(Planner *planner, OptionId option, const char *pattern);
 
+/* These two replace catalogs, before anything else looks at them. */
+MUST_USE Error *slice_sources(Planner *planner);
+MUST_USE Error *choose_tokenizer(Planner *planner);
+TensorPlace place_in_slices(const Planner *planner, const Exposed *exposed);
+
 /* merged.c */
+/* The first part of the name that is all digits; NULL if there is none. */
+const char *find_layer_number(const char *name, int64_t *number);
 MUST_USE Error *check_adapters_are_plain(const Planner *planner);
 MUST_USE Error *resolve_parameters(Planner *planner);
 bool planner_subtracts_base(const Planner *planner);

@@ -49,9 +49,10 @@ static inline const Catalog *source_catalog(const Planner *planner, size_t sourc
     return planner->recipe->ingredients.items[source].candidate.source->catalog;
 }
 
-/* A source of weight 0 gives nothing to the average, unless it is the template. */
+/* A source of weight 0 gives nothing to the average, unless it is the template or may give the tokenizer. */
 static inline bool source_counts(const Planner *planner, size_t source) {
-    return planner_weight(planner, source) != 0 || source == planner->recipe->template;
+    return planner_weight(planner, source) != 0 || source == planner->recipe->template ||
+           options_has(planner->options, OPTION_TOKENIZER);
 }
 
 static inline uint64_t hash_pair(uint64_t a, uint64_t b) {

@@ -175,6 +175,17 @@ static Error *compare_tokenizer(Comparison *comparison, const Tokenizer *tokeniz
     return NULL;
 }
 
+/* Elsewhere one vocabulary may extend another. mergekit would then take some rows from fewer models. */
+static void check_equal(Comparison *comparison, const Tokenizer *tokenizer) {
+    if (options_has(comparison->planner->options, OPTION_TOKENIZER) && !are_known_to_agree(comparison, tokenizer))
+        planner_refuse(
+            comparison->planner,
+            (Mismatch){.heading = "A tokenizer can be chosen only among equal vocabularies, and these differ",
+                       .subject = tokenizer->subject,
+                       .advice = "Leave out tokenizer_source or --tokenizer. If one vocabulary only adds "
+                                 "tokens, make its model the template, with --template N."});
+}
+
 Error *compare_token_files(Comparison *comparison) {
     Tokenizers all = {0};
     for (size_t source = 0; source < comparison->planner->source_count; source++) {
@@ -184,6 +195,7 @@ Error *compare_token_files(Comparison *comparison) {
     FOR_EACH (tokenizer, all.list) {
         if (!are_known_to_agree(comparison, *tokenizer))
             TRY(compare_tokenizer(comparison, *tokenizer));
+        check_equal(comparison, *tokenizer);
     }
     return NULL;
 }

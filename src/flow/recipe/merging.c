@@ -113,7 +113,7 @@ Strings recipe_method_option(Arena *arena, const Recipe *recipe, OptionId id) {
     bool applies = id == OPTION_ALPHA ? recipe_has_alpha_gradient(recipe)
                                       : id == OPTION_NORMALIZE || option_info(id)->flags & OPTION_MERGES;
     if (!applies || !method_uses(recipe->method, id) || id == OPTION_NO_RESCALE || id == OPTION_BASE ||
-        (recipe->is_plain && id != OPTION_METHOD))
+        (recipe->is_plain && id != OPTION_METHOD && id != OPTION_TOKENIZER))
         return values;
     const char *value = id == OPTION_METHOD                 ? recipe->method->name
                         : id == OPTION_NORMALIZE            ? flag_text(recipe->rule.normalizes)

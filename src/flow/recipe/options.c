@@ -1,7 +1,7 @@
 #include "flow/recipe/options.h"
 #include "checkpoint/format/format.h"
 #include "core/base/text.h"
-#include "flow/recipe/methods.h"
+#include "flow/recipe/parameters.h"
 
 #include <ctype.h>
 #include <math.h>
@@ -65,6 +65,27 @@ PARSER(parse_positive) {
 PARSER(parse_template) {
     options->template = string_equal(value, "base") ? TEMPLATE_BASE : TEMPLATE_NEWEST;
     return choice_index("newest|base", value) >= 0 || string_to_count(value, &options->template);
+}
+
+PARSER(parse_tokenizer) {
+    options->tokenizer = TEMPLATE_BASE;
+    return string_equal(value, "base") || string_to_count(value, &options->tokenizer);
+}
+
+PARSER(parse_slice) {
+    LayerRanges ranges = {0};
+    char *list = arena_string(arena, value);
+    for (char *item; (item = next_item(&list));) {
+        LayerRange range = {0};
+        const char *start = strsep(&item, ":");
+        if (item
+                ? !string_to_count(start, &range.start) || !string_to_count(item, &range.end) || range_length(range) < 1
+                : !string_equal(start, "-"))
+            return false;
+        VEC_PUSH(arena, &ranges, range);
+    }
+    VEC_PUSH(arena, &options->slices, ranges);
+    return options->slices.count <= MAX_SLICES;
 }
 
 PARSER(parse_threads) {
@@ -388,6 +409,12 @@ static const Row rows[OPTION_COUNT] = {
         parse_parameter_rule, PARAMETER_DENSITY, "a pattern, a colon and " SHARES},
     [OPTION_SCALE_FOR] = {{"scale-for", "GLOB:X", "the scale for the tensors that match", OPTION_MERGES | OPTION_REPEATS},
         parse_parameter_rule, PARAMETER_SCALE, "a pattern, a colon and " NUMBER},
+    [OPTION_SLICE] = {{"slice", "START:END", "stack these layers next; or a range, or -, for each source",
+        OPTION_MERGES | OPTION_REPEATS},
+        parse_slice, 0, "layers such as 0:24, or a range or \"-\" for each source and then the base; up to 1,024 times"},
+    [OPTION_TOKENIZER] = {{"tokenizer", "N|base", "show this source's tokenizer; the vocabularies must be equal",
+        OPTION_MERGES | OPTION_NO_DEFAULT},
+        parse_tokenizer, 0, COUNT " or base"},
     [OPTION_CACHE] = {{"cache", "SIZE", "memory for computed blocks (default: 256M)", OPTION_MOUNT_WIDE},
         parse_size, AT(cache), "a size such as 64M or 2G"},
     [OPTION_THREADS] = {{"threads", "N", "computing threads (default: the usable CPUs)", OPTION_MOUNT_WIDE},
@@ -480,6 +507,14 @@ static bool changes_weights(const Options *overrides, bool has_list) {
     return changes;
 }
 
+/* A rule for all of one slice stands in for the parameter's own value there, and so goes when that is replaced. */
+static bool is_replaced_rule(const Options *overrides, OptionId id, const char *value) {
+    if (rows[id].parse != parse_parameter_rule || !string_matches(value, SLICE_SCOPE "[0-9]*/[*]:*"))
+        return false;
+    OptionId own = parameter_option((ParameterId)rows[id].field);
+    return options_has(overrides, own) || options_has(overrides, rival_of(own));
+}
+
 Error *options_merge(Arena *arena, const Options *base, const Options *overrides, Options *merged) {
     bool selects = false;
     for (OptionId id = OPTION_LAST; is_selector(id); id++)
@@ -491,8 +526,10 @@ Error *options_merge(Arena *arena, const Options *base, const Options *overrides
                           (is_list && takes_base_from_sources(overrides)) || options_has(overrides, rival_of(id)) ||
                           method_leaves_behind(base, overrides, id);
         const Options *from = options_has(overrides, id) || is_dropped ? overrides : base;
-        FOR_EACH (value, from->given[id])
-            TRY(apply(arena, &result, id, *value));
+        FOR_EACH (value, from->given[id]) {
+            if (from == overrides || !is_replaced_rule(overrides, id, *value))
+                TRY(apply(arena, &result, id, *value));
+        }
     }
     if (!changes_weights(overrides, base->weighting.kind == WEIGHTS_LIST)) {
         result.weighting.divisor = base->weighting.divisor;

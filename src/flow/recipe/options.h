@@ -56,6 +56,8 @@ typedef enum {
     OPTION_ALPHA_FOR,
     OPTION_DENSITY_FOR,
     OPTION_SCALE_FOR,
+    OPTION_SLICE,
+    OPTION_TOKENIZER,
     OPTION_CACHE,
     OPTION_THREADS,
     OPTION_CPU,
@@ -114,6 +116,20 @@ typedef struct {
     VEC(ParameterRule) rules; /* the first that matches a tensor and has a value for a source comes before values */
 } Parameter;
 
+/* The layers from start up to, but without, end. It is empty for a source that takes no part in a slice. */
+typedef struct {
+    int64_t start, end;
+} LayerRange;
+typedef VEC(LayerRange) LayerRanges; /* one for all, or one for each source and then the base */
+typedef VEC(LayerRanges) Slices;
+enum { MAX_SLICES = 1024 };
+/* A pattern that starts "slice2/" is for the tensors of that slice alone. */
+#define SLICE_SCOPE "slice"
+
+static inline int64_t range_length(LayerRange range) {
+    return range.end - range.start;
+}
+
 enum { TEMPLATE_NEWEST = -1, TEMPLATE_BASE = -2 };
 
 typedef struct {
@@ -144,6 +160,8 @@ typedef struct {
     const char *base;       /* a SOURCE; NULL if there is none, or it is given by position */
     int64_t base_position;  /* among the sources, before any is selected */
     bool is_base_inherited; /* by another method than it was given for */
+    Slices slices;
+    int64_t tokenizer; /* a position or TEMPLATE_BASE */
     IntsMode ints;
     bool missing_present, resized_present, keep_beside_root, bare, hide_train_state;
     bool allow_non_finite, dequantize;

@@ -2,6 +2,8 @@
 
 #include <fnmatch.h>
 #include <math.h>
+#include <stdlib.h>
+#include <string.h>
 
 static const struct {
     OptionId option, pattern_option;
@@ -56,7 +58,7 @@ bool parameters_are_uniform(const Options *options) {
     bool has_rules = false;
     for (ParameterId id = 0; id < PARAMETER_COUNT; id++)
         has_rules |= options->parameters[id].rules.count > 0;
-    return !has_rules && !parameters_have_gradient(options);
+    return !has_rules && !parameters_have_gradient(options) && !options->slices.count;
 }
 
 bool parameters_depend_on_order(const Options *options) {
@@ -66,6 +68,8 @@ bool parameters_depend_on_order(const Options *options) {
         FOR_EACH (rule, options->parameters[id].rules)
             depends |= rule->values.count > 1;
     }
+    FOR_EACH (ranges, options->slices)
+        depends |= ranges->count > 1;
     return depends;
 }
 
@@ -159,24 +163,59 @@ static Error *resolve_term(const Resolver *resolver, const char *id, size_t sour
     return NULL;
 }
 
-Error *parameters_resolve(Arena *arena, const Recipe *recipe, const char *id, double depth, PatternUses *uses,
+/* The rest of a pattern such as "slice2/NAME", with that slice; else all of it. */
+static const char *without_scope(const Options *options, const char *pattern, size_t *slice) {
+    if (!string_matches(pattern, SLICE_SCOPE "[0-9]*/*"))
+        return pattern;
+    char *end;
+    uint64_t number = strtoull(pattern + strlen(SLICE_SCOPE), &end, 10);
+    if (*end != '/' || number >= options->slices.count)
+        return pattern;
+    *slice = number;
+    return end + 1;
+}
+
+/* A pattern counts as used if it matches in any slice, since recipes repeat one list of them for every slice. */
+static void find_matches(Arena *arena, Resolver *resolver, ParameterId kind, TensorPlace place, PatternUses *uses) {
+    const Options *options = &resolver->recipe->options;
+    resolver->matches[kind].count = 0;
+    FOR_EACH (rule, options->parameters[kind].rules) {
+        size_t slice = place.slice;
+        if (fnmatch(without_scope(options, rule->pattern, &slice), place.id, 0) != 0)
+            continue;
+        uses->matched[kind][rule - options->parameters[kind].rules.items] = true;
+        if (slice == place.slice)
+            VEC_PUSH(arena, &resolver->matches[kind], &rule->values);
+    }
+}
+
+/* A source's own weight and density go by the name that the tensor has in that source. */
+static bool goes_by_source_id(const Recipe *recipe, ParameterId kind, TensorPlace place) {
+    return place.source_ids &&
+           (kind == PARAMETER_WEIGHT || (kind == PARAMETER_DENSITY && recipe->rule.sieve != SIEVE_VARIANCE));
+}
+
+Error *parameters_resolve(Arena *arena, const Recipe *recipe, TensorPlace place, PatternUses *uses,
                           TensorParameters *parameters) {
-    Resolver resolver = {recipe, .depth = depth};
+    Resolver resolver = {recipe, .depth = place.depth};
     for (ParameterId kind = 0; kind < PARAMETER_COUNT; kind++) {
-        const Parameter *parameter = &recipe->options.parameters[kind];
-        FOR_EACH (rule, parameter->rules) {
-            if (fnmatch(rule->pattern, id, 0) != 0)
-                continue;
-            uses->matched[kind][rule - parameter->rules.items] = true;
-            VEC_PUSH(arena, &resolver.matches[kind], &rule->values);
-        }
+        if (!goes_by_source_id(recipe, kind, place))
+            find_matches(arena, &resolver, kind, place, uses);
     }
     *parameters =
         (TensorParameters){NEW_ARRAY(arena, MergeTerm, recipe->ingredients.count),
                            method_uses(recipe->method, OPTION_SCALE) ? resolve(&resolver, PARAMETER_SCALE, 0) : 1};
     size_t count = recipe_source_count(recipe);
-    for (size_t source = 0; source < count; source++)
-        TRY(resolve_term(&resolver, id, source, &parameters->terms[source]));
+    for (size_t source = 0; source < count; source++) {
+        if (place.source_ids && !place.source_ids[source])
+            continue;
+        for (ParameterId kind = 0; kind < PARAMETER_COUNT; kind++) {
+            if (goes_by_source_id(recipe, kind, place))
+                find_matches(arena, &resolver, kind, (TensorPlace){place.source_ids[source], .slice = place.slice},
+                             uses);
+        }
+        TRY(resolve_term(&resolver, place.id, source, &parameters->terms[source]));
+    }
     if (recipe->has_base)
         parameters->terms[count].weight = recipe->method->base != BASE_NONE;
     return NULL;

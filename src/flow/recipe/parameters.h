@@ -3,6 +3,14 @@
 
 #include "flow/recipe/recipe.h"
 
+/* Where one tensor lies. */
+typedef struct {
+    const char *id;
+    double depth; /* from 0 in the first layer, of the model or its slice, to 1 in the last; 0 outside the layers */
+    size_t slice;
+    const char **source_ids; /* in a sliced model, its id in each source, or NULL where that takes no part */
+} TensorPlace;
+
 /* What one tensor gets. */
 typedef struct {
     MergeTerm *terms; /* for each ingredient. A base that the method uses has weight 1 */
@@ -29,6 +37,5 @@ bool parameters_depend_on_order(const Options *options);
 MUST_USE Error *parameters_check_counts(const Options *options, size_t source_count);
 
 PatternUses pattern_uses_new(Arena *arena, const Options *options);
-/* depth runs from 0 in the first layer to 1 in the last, and is 0 outside the layers. */
-MUST_USE Error *parameters_resolve(Arena *arena, const Recipe *recipe, const char *id, double depth, PatternUses *uses,
+MUST_USE Error *parameters_resolve(Arena *arena, const Recipe *recipe, TensorPlace place, PatternUses *uses,
                                    TensorParameters *parameters);

@@ -1,3 +1,4 @@
+#include "flow/recipe/mergekit.h"
 #include "flow/recipe/portable.h"
 #include "flow/session/session_private.h"
 #include "flow/source/fingerprint.h"
@@ -15,14 +16,19 @@ static Error *read_arguments(Session *session) {
     session->command =
         (Command){request->command_head, request->command_tail, request->sources, false, request->command_verb};
     FOR_EACH (source, request->sources) {
-        if (!recipe_file_recognise(*source)) {
+        /* A shell's glob may name a run's own settings beside its checkpoints. */
+        bool is_mergekit =
+            mergekit_recognise(*source) && (request->sources.count == 1 || mergekit_names_method(*source));
+        if (is_mergekit && request->sources.count > 1)
+            return error_usage("%s: a mergekit recipe must be the only source", *source);
+        if (!is_mergekit && !recipe_file_recognise(*source)) {
             VEC_PUSH(session->arena, &session->search.wanted, (Wanted){.path = *source, .step = NO_STEP});
             continue;
         }
         if (request->sources.count > 1)
             return error_usage("%s: a JSON file is taken for a recipe, and a recipe must be the only source", *source);
         session->command.is_recipe = true;
-        TRY(recipe_file_read(session->arena, *source, &session->search, &from_file));
+        TRY((is_mergekit ? mergekit_read : recipe_file_read)(session->arena, *source, &session->search, &from_file));
         VEC_PUSH(session->arena, &session->other_paths, path_absolute(session->arena, *source));
     }
     if (session->search.sources_in.count && !session->command.is_recipe)

@@ -155,6 +155,8 @@ static Error *find_all(void *context) {
     const Search *search = finder->search;
     if (search->wanted.count > MAX_SOURCES)
         return error_new("more than the limit of 4,096 sources");
+    FOR_EACH (warning, search->warnings)
+        VEC_PUSH(finder->arena, &finder->set->warnings, *warning);
     finder->set->probes = arena_new();
     finder->is_skip_used = NEW_ARRAY(finder->arena, bool, search->skip.count);
     if (search->base.path)

@@ -19,8 +19,9 @@ typedef struct {
     const char *assets_fingerprint; /* a recipe's, or NULL */
     Strings sources_in;             /* where a recipe's paths are looked for first */
     Strings skip;
-    bool is_final;   /* each is one checkpoint, and their order stands */
-    bool is_counted; /* the user gave a weight for each, and so knows which they are */
+    Strings warnings; /* about the recipe */
+    bool is_final;    /* each is one checkpoint, and their order stands */
+    bool is_counted;  /* the user gave a weight for each, and so knows which they are */
     bool follow;
     StoreRules rules;
     Cache *cache;
