@@ -1,4 +1,4 @@
-"""Fine-tunes distilgpt2 for a minute on the reference text that comes with Python.
+"""Fine-tunes distilgpt2 briefly on the reference text that comes with Python.
 
 It writes six checkpoints to run/, and to tasks/ two tasks for lm-evaluation-harness: "choose" and "confirm". Each has
 passages of its own, which training never saw. A passage's loss is that of its second half, given the first.
