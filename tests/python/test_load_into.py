@@ -61,9 +61,10 @@ def test_one_rounding_to_the_models_dtype(opened, dtype):
     assert_same(model, {"w": torch.cat([common, states[2]["w"][40:].to(dtype)]), "kept": states[2]["kept"].to(dtype)})
 
 
-def test_strided_targets_go_through_a_bounded_buffer(opened, monkeypatch):
+@pytest.mark.parametrize("for_inference", [False, True])
+def test_strided_targets_go_through_a_bounded_buffer(opened, monkeypatch, for_inference):
     monkeypatch.setattr(_staging, "BUFFER_BYTES", 64)
-    with torch.inference_mode():
+    with torch.inference_mode(for_inference):
         model = network(9).to(memory_format=torch.channels_last)
     arrays = {name: np.zeros(tensor.shape[::-1], tensor.numpy().dtype).T for name, tensor in AVERAGE.items()}
     view = opened()

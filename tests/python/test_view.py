@@ -187,6 +187,14 @@ def test_at_puts_options_on_top(run):
     assert caught.value.cause == "too-few-sources"
 
 
+def test_weights_for_sources_out_of_order_are_refused(run):
+    backwards = sorted(run.iterdir(), reverse=True)
+    with pytest.raises(avgfs.UsageError, match="Give the sources in recipe order"):
+        avgfs.open(*backwards, weights=[1, 2, 3, 4])
+    with pytest.raises(avgfs.UsageError, match="another order"):
+        avgfs.open(*backwards).at(weights=[1, 2, 3, 4])
+
+
 def test_recipe_and_check_are_the_commands(view, run):
     assert view.recipe == json.loads(driver.run("plan", "--json", run).stdout)
     assert [source["step"] for source in view.sources] == [1, 2, 3, 4]

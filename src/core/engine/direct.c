@@ -18,7 +18,7 @@ typedef struct {
 
 typedef struct {
     const CountedTree *files;
-    const volatile int *stop;
+    const DirectJob *job;
     VEC(Stretch) stretches;
     atomic_size_t next;
 } Work;
@@ -46,6 +46,8 @@ static Error *take_stretches(Work *work) {
     AUTO(reading) Reading *reading = reading_new(engine_cache(work->files->engine));
     if (!reading)
         return error_no_memory();
+    if (work->job->keeps_mappings)
+        reading_keep_mappings(reading);
     for (size_t index; (index = work->next++) < work->stretches.count;) {
         TRY(cancellation_check());
         TRY(compute_stretch(work->files, reading, &work->stretches.items[index]));
@@ -55,7 +57,7 @@ static Error *take_stretches(Work *work) {
 
 static bool is_stopped(void *context) {
     const Work *work = context;
-    return work->stop && __atomic_load_n(work->stop, __ATOMIC_RELAXED);
+    return work->job->stop && __atomic_load_n(work->job->stop, __ATOMIC_RELAXED);
 }
 
 static Error *run_thread(void *context, size_t index) {
@@ -69,11 +71,10 @@ static Error *run_thread(void *context, size_t index) {
     return error;
 }
 
-Error *direct_compute(Arena *arena, const CountedTree *files, const Target *targets, size_t count,
-                      const volatile int *stop) {
-    Work work = {.files = files, .stop = stop};
+Error *direct_compute(Arena *arena, const CountedTree *files, const DirectJob *job) {
+    Work work = {.files = files, .job = job};
     uint64_t total = 0;
-    for (const Target *target = targets; target != targets + count; target++) {
+    for (const Target *target = job->targets; target != job->targets + job->count; target++) {
         uint64_t size = mix_size(target->mix, target->box), step = size ? stretch_size(files, target) : 0;
         for (uint64_t offset = 0; offset < size; offset += step)
             VEC_PUSH(arena, &work.stretches, (Stretch){target, offset, min_u64(step, size - offset)});

@@ -9,7 +9,13 @@ typedef struct {
     void *out;
 } Target;
 
-/* Shares the work among the tree's readers, and verifies every source. No thread outlives the call. stop may be NULL;
- * once it is nonzero, the call is cancelled. The arena takes scratch memory. */
-MUST_USE Error *direct_compute(Arena *arena, const CountedTree *files, const Target *targets, size_t count,
-                               const volatile int *stop);
+typedef struct {
+    const Target *targets;
+    size_t count;
+    const volatile int *stop; /* may be NULL; once it is nonzero, the job is cancelled */
+    bool keeps_mappings;      /* see reading_keep_mappings */
+} DirectJob;
+
+/* Shares the work among the tree's readers, and verifies every source. No thread outlives the call. The arena takes
+ * scratch memory. */
+MUST_USE Error *direct_compute(Arena *arena, const CountedTree *files, const DirectJob *job);

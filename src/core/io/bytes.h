@@ -68,6 +68,9 @@ DecodedBytes bytes_decoded(const char *name, uint64_t size, CacheKey key, Decode
 Reading *reading_new(Cache *cache);
 void reading_free(Reading *reading);
 void reading_cleanup(Reading **reading);
+/* What it reads of a mapped file stays mapped. That counts as resident memory, and halves the cost of reading it again.
+ */
+void reading_keep_mappings(Reading *reading);
 Cache *reading_cache(const Reading *reading);
 /* Each slot keeps the last decoded chunk read in it, even beyond the cache's budget. A mix gives each term a slot. */
 MUST_USE Error *reading_use_slot(Reading *reading, size_t slot);

@@ -101,7 +101,7 @@ static Error *file_borrow(const Bytes *bytes, Reading *reading, uint64_t offset,
     TRY(reading_touch(reading, file, length, true));
     /* A strided reader borrows a wide span for a few bytes of each row, and comes back for the same pages. */
     uint64_t counted = min_u64(length, MIB), lent = atomic_fetch_add(&file->lent_bytes, counted);
-    if (lent % UNMAP_INTERVAL + counted >= UNMAP_INTERVAL)
+    if (lent % UNMAP_INTERVAL + counted >= UNMAP_INTERVAL && !reading_keeps_mappings(reading))
         madvise(mapping, bytes->size, MADV_DONTNEED);
     *data = mapping + offset;
     return NULL;

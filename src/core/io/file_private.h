@@ -40,6 +40,7 @@ MUST_USE Error *reading_touch(Reading *reading, File *file, size_t length, bool 
 MUST_USE Error *reading_forget(Reading *reading, File *file);
 /* file_absorb_fault, for the files that this thread is reading. */
 bool reading_absorb_fault(const void *address);
+bool reading_keeps_mappings(const Reading *reading);
 /* The fetch that it advises or reads from, or NULL. */
 Fetch *reading_fetch(const Reading *reading);
 

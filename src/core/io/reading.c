@@ -35,6 +35,7 @@ struct Reading {
     Scratch scratch[MAX_DEPTH][SCRATCH_KINDS];
     unsigned depth;
     uint64_t source_bytes;
+    bool keeps_mappings;
 };
 
 /* A signal handler has no argument to tell it whose mappings this thread is reading. */
@@ -88,6 +89,14 @@ void reading_cleanup(Reading **reading) {
 
 Cache *reading_cache(const Reading *reading) {
     return reading->cache;
+}
+
+void reading_keep_mappings(Reading *reading) {
+    reading->keeps_mappings = true;
+}
+
+bool reading_keeps_mappings(const Reading *reading) {
+    return reading->keeps_mappings;
 }
 
 void reading_use_fetch(Reading *reading, Fetch *fetch) {

@@ -71,9 +71,9 @@ static Error *check_typed_order(Arena *arena, const SourceSet *set, const Candid
         text_add(&sources, *candidate->label == '-' ? " ./" : " ");
         text_shell_word(&sources, candidate->label);
     }
-    if (sources.length > LONGEST_COMMAND / 2)
+    if (sources.length > LONGEST_COMMAND / 2 || (!command->head && !command->is_recipe))
         return error_hint(error, "Give the sources in recipe order, or as a run folder or a quoted glob.");
-    if (command->is_recipe || !command->head)
+    if (command->is_recipe)
         return error_hint(error, "Give each source in the recipe its own \"weight\", or list them in this order:\n %s",
                           sources.data);
     return error_hint(error, "Give the sources in recipe order, with the weights that you mean:\n  %s%s%s%s",

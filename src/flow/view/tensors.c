@@ -58,6 +58,6 @@ Error *output_mix_as(Arena *arena, const Output *output, DType dtype, const Mix 
     return NULL;
 }
 
-Error *view_compute(Arena *arena, View *view, const Target *targets, size_t count, const volatile int *stop) {
-    return direct_compute(arena, &view->files, targets, count, stop);
+Error *view_compute(Arena *arena, View *view, const DirectJob *job) {
+    return direct_compute(arena, &view->files, job);
 }

@@ -18,4 +18,4 @@ bool output_is_in_state_dict(const Output *output);
 /* The mix, rounded to another dtype in place of its own. Both must be floats, or both complex. */
 MUST_USE Error *output_mix_as(Arena *arena, const Output *output, DType dtype, const Mix **mix);
 /* As direct_compute. */
-MUST_USE Error *view_compute(Arena *arena, View *view, const Target *targets, size_t count, const volatile int *stop);
+MUST_USE Error *view_compute(Arena *arena, View *view, const DirectJob *job);

@@ -38,6 +38,7 @@ static void list_tensors(avgfs_view *view) {
     FOR_EACH (each, view->outputs) {
         avgfs_tensor *tensor = &view->tensors.items[view->tensors.count];
         *tensor = describe_tensor(*each, view->tensors.count++);
+        view->source_bytes += (double)tensor->size * (double)view->sources.count;
         const avgfs_tensor *twin = map_put_bytes(scratch, &by_mix, &(*each)->mix, sizeof(Mix *), tensor);
         if (twin && tensor->dtype)
             tensor->tied_to = twin->tied_to;

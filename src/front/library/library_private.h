@@ -29,6 +29,7 @@ struct avgfs_view {
     VEC(const Output *) outputs; /* for each tensor */
     Map tensors_by_name;
     Strings warnings;
+    double source_bytes; /* about what reading every tensor takes */
 };
 
 /* Runs work under a guard, in the C locale and the default floating-point mode, and able to survive a truncated source.

@@ -1,6 +1,9 @@
 /* Checking the host's requests, and computing them. */
 #include "front/library/library_private.h"
 
+/* Sources up to this size stay mapped for the next view of a sweep. More would bloat the host's page tables. */
+#define MOST_KEPT_MAPPED (16 * GIB)
+
 typedef struct {
     const avgfs_view *view;
     const avgfs_request *requests;
@@ -52,7 +55,8 @@ static Error *read_all(Arena *scratch, void *context) {
     Target *targets = NEW_ARRAY(scratch, Target, read->count);
     for (size_t i = 0; i < read->count; i++)
         TRY(aim(scratch, read->view, &read->requests[i], &targets[i]));
-    return view_compute(scratch, read->view->plan, targets, read->count, read->stop);
+    DirectJob job = {targets, read->count, read->stop, read->view->source_bytes <= MOST_KEPT_MAPPED};
+    return view_compute(scratch, read->view->plan, &job);
 }
 
 avgfs_error *avgfs_read(const avgfs_view *view, const avgfs_request *requests, size_t count, const volatile int *stop) {
