@@ -9,7 +9,7 @@ import pytest
 import torch
 from huggingface_hub import save_torch_state_dict
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from adapters import kohya_state, kohya_update, merged, product, save_peft, save_states
 from compare import assert_same, list_tree, read_tree
@@ -275,6 +275,15 @@ def test_diffusers_files_have_their_scale_in_their_metadata(tmp_path, export, re
 def test_unknown_tensors_of_a_kohya_file_are_refused_by_name(tmp_path, refused, extra):
     states = [kohya_state(seed, 2, 1, MODULES) | {f"lora_te_fc.{extra}": torch.randn(2, 2)} for seed in (1, 2)]
     refused(*save_states(tmp_path, states), says=[extra, "--lora factors"])
+
+
+@pytest.mark.parametrize("position", [0, 1])
+@pytest.mark.parametrize("lost, left", [("lora_A", "lora_B"), ("lora_B", "lora_A")])
+def test_a_factor_without_its_partner_is_refused(tmp_path, refused, position, lost, left):
+    folders = save_all(tmp_path, {}, {})
+    state = load_file(folders[position] / WEIGHTS)
+    save_file({name: state[name].clone() for name in state if f".v.{lost}" not in name}, folders[position] / WEIGHTS)
+    refused(*folders, says=f"v.{left}")
 
 
 def test_kohya_files_of_other_models_are_refused(tmp_path, refused):

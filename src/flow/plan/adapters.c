@@ -49,7 +49,8 @@ typedef struct {
     Planner *planner;
     AdapterSet *sets; /* for each model of the view */
     Map slots;        /* by the address of an entry */
-    Map listed;       /* by a slot's id: its joint, or the slot */
+    Map joints;       /* by the id of the down factor */
+    Map listed;       /* the other slots, by id */
 } Lineup;
 
 static Slot *slot_of(const Lineup *lineup, const Entry *entry) {
@@ -73,7 +74,7 @@ static void line_up_module(Lineup *lineup, size_t source, const Adapter *adapter
     if (!down || !up || (reason_to_drop(planner, down) && reason_to_drop(planner, up)))
         return;
     AdapterSet *set = set_of(lineup, down, source, adapter);
-    Joint *joint = map_get(&lineup->listed, down->exposed.id);
+    Joint *joint = map_get(&lineup->joints, down->exposed.id);
     if (!joint) {
         joint = NEW(planner->scratch, Joint);
         *joint = (Joint){.down = down,
@@ -81,7 +82,7 @@ static void line_up_module(Lineup *lineup, size_t source, const Adapter *adapter
                          .modules = NEW_ARRAY(planner->scratch, const Module *, planner->source_count),
                          .example = module,
                          .is_kept = down->is_kept && up->is_kept};
-        map_put(planner->scratch, &lineup->listed, down->exposed.id, joint);
+        map_put(planner->scratch, &lineup->joints, down->exposed.id, joint);
         VEC_PUSH(planner->scratch, &set->joints, joint);
     }
     joint->modules[source] = module;
