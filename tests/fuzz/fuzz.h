@@ -22,6 +22,8 @@ static inline void require(bool condition) {
 
 /* Averages the catalog with itself, and samples the first files of the view. */
 void fuzz_serve(const Input *input, const Catalog *catalog, const Options *options);
+/* The same for two sources, and a base unless that is NULL. */
+void fuzz_serve_pair(const Input *input, const Catalog *const catalogs[2], const Catalog *base, const Options *options);
 /* As it is, and with options that the length of the input chooses. */
 void fuzz_serve_formats(const Input *input, const Catalog *catalog);
 /* The files of an input in which each starts with the line "=FILE=PATH". */

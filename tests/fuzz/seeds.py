@@ -25,7 +25,7 @@ import fsdp_ranks
 import gguf_files
 import parallel_runs
 import zarr_stores as stores
-from checkpoints import random_state
+from checkpoints import random_state, write_file, write_folder, write_json
 from compare import read_tree
 
 SHAPES = {"a.weight": (3, 4), "b": (2,)}
@@ -182,6 +182,38 @@ def numpy_seeds(scratch):
         for names in (list(arrays), ["a/w", "step"]):
             save(file := io.BytesIO(), **{name: arrays[name] for name in names})
             yield file.getvalue()
+
+
+def decode_seeds(scratch):
+    """Adapters by their names alone, since PEFT takes long to import; the tests check those against it."""
+    facts = {"quant_type": "nf4", "blocksize": 64, "dtype": "bfloat16", "shape": [32, 4]}
+    nf4 = {"q.weight.quant_state.bitsandbytes__nf4": torch.tensor(list(json.dumps(facts).encode())).byte()}
+    nf4 |= {
+        "q.weight": torch.ones(64, 1).byte(),
+        "q.weight.absmax": torch.ones(2),
+        "q.weight.quant_map": torch.ones(16),
+    }
+    bases = [
+        ({"q.weight": torch.ones(32, 4)}, None),
+        ({"q.weight": torch.ones(32, 4).to(torch.float8_e4m3fn), "q.weight_scale_inv": torch.ones(4, 2)}, "fp8"),
+        ({"q.weight_blocks": torch.ones(4, 1, 16).byte(), "q.weight_scales": torch.ones(4, 1).byte()}, "mxfp4"),
+        (nf4, "bitsandbytes"),
+    ]
+    for number, (state, method) in enumerate(bases):
+        folder, settings = next(scratch), {"quant_method": method, "weight_block_size": [8, 2]}
+        write_folder(folder / "base", state | {"q.bias": torch.ones(32)}, {"quantization_config": settings})
+        for rank, name in enumerate("ab", 1):
+            down, up, bias = torch.randn(rank, 4), torch.randn(32, rank), torch.randn(32)
+            if number % 2:
+                parts = {"lora_down.weight": down, "lora_up.weight": up, "alpha": torch.tensor(3.0), "diff_b": bias}
+                write_file(folder / name / "lora.safetensors", {f"lora_unet_q.{k}": v for k, v in parts.items()})
+                continue
+            parts = {"lora_A.weight": down, "lora_B.weight": up, "base_layer.bias": bias}
+            parts = {f"base_model.model.q.{key}": tensor for key, tensor in parts.items()}
+            write_file(folder / name / "adapter_model.safetensors", parts)
+            config = {"peft_type": "LORA", "r": 8, "rank_pattern": {"^q": rank}, "alpha_pattern": {"q": 2}}
+            write_json(folder / name / "adapter_config.json", config)
+        yield bundle(folder)
 
 
 def yaml_seeds(scratch):

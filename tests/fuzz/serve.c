@@ -55,14 +55,19 @@ static void check_descriptions(const View *view) {
     require(!strchr(text_string(&text), '\033'));
 }
 
-void fuzz_serve(const Input *input, const Catalog *catalog, const Options *options) {
+void fuzz_serve_pair(const Input *input, const Catalog *const catalogs[2], const Catalog *base,
+                     const Options *options) {
     SourceSet set = {.arena = input->arena};
     Selection selection = {.set = &set};
     for (size_t i = 0; i < 2; i++) {
         Source *source = source_new(input->arena);
-        source->catalog = catalog;
+        source->catalog = catalogs[i];
         VEC_PUSH(input->arena, &selection.chosen,
                  (Candidate){.source = source, .label = "input", .step = (int64_t)i, .typed_at = i});
+    }
+    if (base) {
+        selection.base = (Candidate){.source = source_new(input->arena), .label = "base", .step = NO_STEP};
+        selection.base.source->catalog = base;
     }
     ViewSetting setting = {.engine = input->engine, .assets = catalog_new(input->arena, "assets")};
     AUTO(view) View *view = NULL;
@@ -73,6 +78,10 @@ void fuzz_serve(const Input *input, const Catalog *catalog, const Options *optio
     }
     check_descriptions(view);
     read_folder(view, ROOT_NODE, &(int){MAX_FILES});
+}
+
+void fuzz_serve(const Input *input, const Catalog *catalog, const Options *options) {
+    fuzz_serve_pair(input, (const Catalog *[]){catalog, catalog}, NULL, options);
 }
 
 void fuzz_serve_formats(const Input *input, const Catalog *catalog) {

@@ -60,6 +60,37 @@ static Error *fuzz_folder(const Input *input) {
     return NULL;
 }
 
+static Error *read_model(const Input *input, Store *store, const char *folder, const Catalog **catalog) {
+    Scan scan = start_scan(input, store);
+    Listing listing;
+    TRY(store_list(store, input->arena, folder, &listing));
+    FOR_EACH (item, listing) {
+        const Bytes *bytes;
+        TRY(store_open(store, path_join(input->arena, folder, item->name), &bytes));
+        if (string_ends(item->name, ".json"))
+            VEC_PUSH(input->arena, &scan.catalog->side_files, (SideFile){.path = item->name, .bytes = bytes});
+        else if (!scan.catalog->models.count)
+            TRY(scan_into_model(&scan, item->name, bytes, catalog_add_model(scan.catalog, NULL, "")));
+    }
+    *catalog = scan.catalog;
+    return scan.catalog->models.count ? NULL : error_new("no weights");
+}
+
+/* Two adapters, joined and then added to a base that may be quantised. */
+static Error *fuzz_decode(const Input *input) {
+    Store *store;
+    const Catalog *adapters[2], *base;
+    Options joining = {0}, adding = {0};
+    require(!options_from_path(input->arena, "@dequantize@base:2", &adding));
+    TRY(fuzz_split_folder(input, &store));
+    TRY(read_model(input, store, "a", &adapters[0]));
+    TRY(read_model(input, store, "b", &adapters[1]));
+    TRY(read_model(input, store, "base", &base));
+    fuzz_serve_pair(input, adapters, NULL, &joining);
+    fuzz_serve_pair(input, adapters, base, &adding);
+    return NULL;
+}
+
 /* Few mutations keep the checksum of an OCDBT frame, so it is put right. */
 static Error *fuzz_orbax(const Input *input) {
     enum { LENGTH_AT = 4, HEADER_BYTES = 12, CHECKSUM_BYTES = 4 };
@@ -193,6 +224,7 @@ static Error *run_target(void *input) {
                    {"gguf", fuzz_gguf},
                    {"zarr dcp deepspeed fsdp", fuzz_folder},
                    {"orbax", fuzz_orbax},
+                   {"decode", fuzz_decode},
                    {"pickle", fuzz_pickle},
                    {"zip", fuzz_zip},
                    {"tar", fuzz_tar},

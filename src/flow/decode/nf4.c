@@ -71,7 +71,7 @@ static Error *check_absmax(Nf4 *nf4, const cJSON *state, uint64_t blocks) {
     const cJSON *offset = json_get(state, "nested_offset");
     if (!offset && !codes->nested_map && !codes->nested_absmax)
         return holds_floats(codes->absmax, blocks) ? NULL : error_new("its absmax is not one float for each block");
-    if (!cJSON_IsNumber(offset) || !isfinite((float)offset->valuedouble) ||
+    if (!offset || !cJSON_IsNumber(offset) || !isfinite((float)offset->valuedouble) ||
         !json_to_count(json_get(state, "nested_blocksize"), &nf4->nested_block) || !nf4->nested_block)
         return error_new("its quant_state lacks nested_offset or nested_blocksize");
     nf4->nested_offset = (float)offset->valuedouble;
@@ -86,7 +86,7 @@ Error *decode_nf4(Arena *arena, Reading *reading, const Nf4Codes *codes, const T
     AUTO(arena) Arena *scratch = arena_new();
     Nf4 *nf4 = NEW(arena, Nf4);
     *nf4 = (Nf4){.decoder = {.decode = decode, .group = ALIGNED_CODES, .bulk = codes->codes}, .codes = *codes};
-    const cJSON *state;
+    const cJSON *state = NULL;
     uint64_t shape[MAX_RANK];
     unsigned rank;
     TRY_IN(read_state(scratch, reading, codes->state, &state), "its quant_state");

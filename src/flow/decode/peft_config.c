@@ -76,7 +76,7 @@ static Error *read_setting(PeftConfig *config, const char *key, const char *patt
     const cJSON *usual = peft_config_get(config, key), *patterns = peft_config_get(config, pattern_key);
     if (usual && !cJSON_IsNull(usual) && !is_finite_number(usual))
         return error_new("%s is not a number", key);
-    setting->usual = cJSON_IsNumber(usual) ? usual->valuedouble : DEFAULT_RANK_AND_ALPHA;
+    setting->usual = usual && cJSON_IsNumber(usual) ? usual->valuedouble : DEFAULT_RANK_AND_ALPHA;
     for (const cJSON *item = cJSON_IsObject(patterns) ? patterns->child : NULL; item; item = item->next) {
         /* AdaLoRA keeps lists here, and is refused as a variant. */
         if (cJSON_IsArray(item))
@@ -108,7 +108,9 @@ Error *peft_config_open(Arena *arena, const cJSON *json, const char *prefix, con
 
 /* As Python sees it. */
 static bool is_truthy(const cJSON *item) {
-    return cJSON_IsTrue(item) || (item && item->child) || (cJSON_IsString(item) && *item->valuestring) ||
+    if (!item)
+        return false;
+    return cJSON_IsTrue(item) || item->child || (cJSON_IsString(item) && *item->valuestring) ||
            (cJSON_IsNumber(item) && item->valuedouble != 0);
 }
 
