@@ -318,3 +318,21 @@ def test_a_damaged_orbax_checkpoint_is_refused_by_name(run, tmp_path, refused):
     refused(lacking, says=["params.mu.kernel", "missing"])
     lacking = rewrite_database(run / "300/default", tmp_path / "chunk", without=b"params.Dense_0.kernel/1.0")
     assert "1.0: it is missing" in driver.run("export", lacking, tmp_path / "out.safetensors", status=1).stderr
+
+
+@pytest.mark.parametrize("nest", NESTINGS.values(), ids=NESTINGS)
+def test_schedule_free_state_is_hidden_since_evaluation_would_mix_it_in(tmp_path, nest):
+    params = [{"w": np.full(3, n, np.float32)} for n in (1, 2)]
+    state = optax.contrib.schedule_free_adamw(0.1).init(params[0])
+    files = [write_flax(tmp_path / f"{n}.msgpack", nest(params[n], with_noise(state, n))) for n in (0, 1)]
+    driver.run("export", *files, tmp_path / "out.msgpack")
+    assert_same_tree(restore_flax(tmp_path / "out.msgpack"), nest(mean(params), None))
+
+
+@pytest.mark.parametrize("name", ["momentum", "adagrad", "accumulating"])
+def test_float32_moments_of_bfloat16_weights_are_no_master_weights(tmp_path, name):
+    params = [{"w": np.full(3, n, ml_dtypes.bfloat16)} for n in (1, 2)]
+    state = OPTIMISERS[name].init({"w": np.zeros(3, np.float32)})
+    files = [write_flax(tmp_path / f"{n}.msgpack", {"params": params[n], "opt_state": state}) for n in (0, 1)]
+    driver.run("export", *files, tmp_path / "out.msgpack")
+    assert_same_tree(restore_flax(tmp_path / "out.msgpack"), {"params": mean(params), "opt_state": state})

@@ -13,6 +13,8 @@ static const struct {
     {KEY_TRAIN_STATE, "scheduler* lr_scheduler* *_scheduler *_scheduler_state*"},
     {KEY_TRAIN_STATE, "scaler scaler_state* *_scaler *rng_state* rng rng_* random_state*"},
     {KEY_MOMENT, "state.* *.state.* param_groups.* *.param_groups.* *exp_avg* *momentum* *[._]mu.* *[._]nu.*"},
+    /* optax */
+    {KEY_MOMENT, "*.trace.* *.acc_grads.* *.sum_of_squares.* *.nu_max.* *.v_row.* *.v_col.* *.ns_coeffs"},
     {KEY_MASTER_WEIGHTS, "*master* *fp32_param* *fp32_weight* *main_param*"},
     {KEY_PARAMETER, "weight bias *.weight *.bias *.weight_* *_weight *.kernel *.gamma *.beta *embed* *lora_[AB]*"},
     {KEY_HASH, "*[Hh]ash* *sha1* *sha256* *SHA256* *sha512* *md5* *crc32* *blake[23]* *checksum* *digest*"},
@@ -20,7 +22,7 @@ static const struct {
     /* DeepSpeed and apex */
     {KEY_MASTER_WEIGHTS, "*fp32_groups* *fp32_flat_groups* *fp32_from_fp16*"},
     /* Lookahead, schedule-free optimisers */
-    {KEY_MASTER_WEIGHTS, "*slow_buff* *slow_param* *state.*.z"},
+    {KEY_MASTER_WEIGHTS, "*slow_buff* *slow_param* *state.*.z *.weight_sum *.weight_sum.value"},
     /* In an npz: optax and big_vision, MLX, TensorFlow 1, Chainer; flax.optim */
     {KEY_ARRAY_TRAIN_STATE, "opt/* optim[/.]* optimi[sz]er optimi[sz]er[/._]* opt_state* */opt_state/* rng rng[/._]*"},
     {KEY_ARRAY_TRAIN_STATE, "*/Adam */Adam[_:]* *[/.]exp_avg *[/.]exp_avg_sq */optimizer:*"},

@@ -14,9 +14,11 @@ static const char *const optax_fields =
     "count mu nu trace sum_of_squares v v_row v_col e_g e_x m n nu_max rng_key inner_state inner_states "
     "inner_opt_state hyperparams hyperparams_states mini_step gradient_step acc_grads skip_state notfinite_count "
     "last_finite total_notfinite prev_updates step_sizes ns_coeffs";
+/* Whatever lies beside one of these is state too: schedule-free optimisers and Lookahead. */
+static const char *const wrapper_fields = "base_optimizer_state steps_since_sync";
 
 typedef struct {
-    bool is_in_tuple, has_count, has_other_key;
+    bool is_in_tuple, has_count, has_other_key, wraps_optimiser;
 } Branch;
 
 typedef struct {
@@ -47,6 +49,7 @@ static void note_branches(Arena *arena, Map *branches, const char *name) {
         branch->is_in_tuple = step.previous && string_to_count(step.previous, &index);
         branch->has_count |= string_matches(step.key, "count mini_step notfinite_count");
         branch->has_other_key |= !string_matches(step.key, optax_fields);
+        branch->wraps_optimiser |= string_matches(step.key, wrapper_fields);
     }
 }
 
@@ -54,7 +57,7 @@ static bool is_train_state(const Map *branches, const char *name) {
     AUTO(arena) Arena *scratch = arena_new();
     for (Step step = {.arena = scratch, .name = name}; advance(&step);) {
         const Branch *branch = map_get_bytes(branches, name, step.start);
-        if (!branch->has_other_key && (branch->is_in_tuple || branch->has_count))
+        if (branch->wraps_optimiser || (!branch->has_other_key && (branch->is_in_tuple || branch->has_count)))
             return true;
         /* Deeper down, "scaler" or "opt" may well be a module. */
         if (string_starts(step.key, "opt_state") || string_matches(step.key, state_keys) ||
