@@ -1,6 +1,7 @@
-"""Keras, TensorFlow and ONNX files are refused by name. Only their names and signatures are looked at."""
+"""Keras, TensorFlow, ONNX and other files are refused by name. Only their names and signatures are looked at."""
 
 import io
+import pickle
 import struct
 import zipfile
 
@@ -33,6 +34,8 @@ def tensorflow(*prefixes):
         ("TensorFlow", tensorflow("m.ckpt"), ["m.ckpt", "m.ckpt.index", "m.ckpt.data-00000-of-00001", "."]),
         ("TensorFlow", tensorflow("ckpt-1", "ckpt-2"), ["ckpt-2", ".", "*.index"]),
         ("TensorFlow", {"saved_model.pb": PROTOBUF}, ["."]),
+        ("Equinox", {"model_1.eqx": PROTOBUF, "model_2.eqx": PROTOBUF}, [".", "model_1.eqx"]),
+        ("a pickle", {"params_1.pkl": pickle.dumps({"w": [1.0]})}, ["params_1.pkl"]),
         ("ONNX", {"model.onnx": PROTOBUF, "OTHER.ONNX": PROTOBUF}, ["model.onnx", "OTHER.ONNX", "."]),
     ],
 )

@@ -121,6 +121,13 @@ def test_dequantize_each_type(tmp_path, mount, refused, assert_holds):
     assert_same(read(view / "@dtype:q8_0/averaged.gguf"), requantised)
 
 
+def test_one_quantised_source_converts_by_dequantize_and_not_by_dropping_it(tmp_path, refused):
+    path = write(tmp_path / "one.gguf", STATES[0] | {"a.weight": random_blocks(0, "Q4_K")})
+    refused("--format=safetensors", path, says=["a.weight", "q4_k", "--dequantize"])
+    driver.run("export", "--drop=a.weight", path, tmp_path / "rest.safetensors")
+    assert_same(load_file(tmp_path / "rest.safetensors"), STATES[0])
+
+
 def test_other_block_types_can_only_be_kept(tmp_path, mount, refused, assert_holds):
     names = [kind.name for kind, (elements, _) in gguf.GGML_QUANT_SIZES.items() if elements > 1 and kind.name != "Q8_1"]
     blocks = {f"{name}.experts": random_blocks(0, name) for name in names}

@@ -8,19 +8,23 @@
 
 #define HDF5_MAGIC "\x89HDF\r\n\x1a\n"
 #define TABLE_MAGIC 0xdb4775248b80fb57 /* ends the index of a TensorFlow checkpoint */
+#define PICKLE_PROTOCOL_OPCODE 0x80
 #define SAVE_AS_ARRAYS "Save the weights as safetensors or npz, average those, and load them back."
 
 typedef struct {
     const char *names, *what, *way_out;
 } Foreign;
 
-enum { KERAS, TENSORFLOW, ONNX };
+enum { KERAS, TENSORFLOW, ONNX, EQUINOX };
 static const Foreign kinds[] = {
     [KERAS] = {"*.keras *.h5 *.hdf5", "a Keras or HDF5 file", SAVE_AS_ARRAYS},
     [TENSORFLOW] = {"*.data-[0-9]*-of-[0-9]* saved_model.pb *.tflite", "part of a TensorFlow model", SAVE_AS_ARRAYS},
     [ONNX] = {"*.onnx *.onnx_data *.onnx.data", "an ONNX model",
               "Average the checkpoints that it came from, and export the average to ONNX."},
+    [EQUINOX] = {"*.eqx", "an Equinox file", SAVE_AS_ARRAYS},
 };
+/* Trainers pickle all sorts of things, so this name says nothing about a folder. */
+static const Foreign plain_pickle = {"*.pkl *.pickle", "a pickle that torch.save did not write", SAVE_AS_ARRAYS};
 
 static Error *refuse(const char *path, const Foreign *kind) {
     return error_hint(error_new("%s: is %s, which avgfs does not read", path, kind->what), "%s", kind->way_out);
@@ -59,6 +63,8 @@ Error *foreign_refuse_file(const Bytes *bytes, Reading *reading) {
         return refuse(bytes->name, &kinds[KERAS]);
     if (load_little_endian(tail, sizeof tail) == TABLE_MAGIC)
         return refuse(bytes->name, &kinds[TENSORFLOW]);
+    if (head[0] == PICKLE_PROTOCOL_OPCODE && string_matches(path_base(bytes->name), plain_pickle.names))
+        return refuse(bytes->name, &plain_pickle);
     return refuse_by_name(bytes->name);
 }
 

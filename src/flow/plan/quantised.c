@@ -68,9 +68,26 @@ static Error *refuse(Planner *planner, const char *what, const char *label) {
         "quantised layers and their scales from the template with --keep.");
 }
 
+/* With one source, blocks are copied. Another format has no place for them. */
+static Error *check_conversion(Planner *planner) {
+    FOR_EACH (each, planner->plan->outputs) {
+        const Output *output = *each;
+        const Slot *slot = planner->slots.items[each - planner->plan->outputs.items];
+        if (output->fate == FATE_DROPPED || output->entry->tensor || !output->entry->dequantized || slot->is_kept)
+            continue;
+        if (planner->plan->models.items[slot->exposed.model].is_native)
+            continue;
+        Error *error = error_new("cannot convert \"%s\": it is quantised, as %s\n"
+                                 "--dequantize converts the values that the codes stand for.",
+                                 output->id, output->entry->opaque);
+        return command_hint(error, planner->recipe->command, "--dequantize");
+    }
+    return NULL;
+}
+
 Error *check_quantisation(Planner *planner) {
     if (!planner->is_blend)
-        return NULL;
+        return check_conversion(planner);
     if (planner->refusal && !options_has(planner->options, OPTION_KEEP))
         TRY(suggest_dequantize(planner));
     const char *quantised = find_quantised_source(planner);
