@@ -364,3 +364,9 @@ def test_damage_is_refused(tmp_path, refused, words):
 
 def test_big_endian_is_refused(tmp_path, refused):
     refused(write(tmp_path / "a.gguf", STATES[0], endianess=gguf.GGUFEndian.BIG), says=["a.gguf", "big-endian"])
+
+
+@pytest.mark.parametrize("theirs, ours", [("f16", "float16"), ("F32", "float32"), ("BF16", "bfloat16")])
+def test_llama_cpps_names_of_dtypes(run, mount, theirs, ours):
+    view = mount(run)
+    assert read_tree(view / f"@dtype:{theirs}") == read_tree(view / f"@dtype:{ours}")

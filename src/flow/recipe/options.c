@@ -149,8 +149,9 @@ PARSER(parse_lora) {
 PARSER(parse_dtype) {
     static const DType dtypes[] = {DTYPE_F64, DTYPE_F32, DTYPE_F16, DTYPE_BF16};
     options->quantises = choice_index("q8_0|Q8_0", value) >= 0;
-    int index =
-        choice_index("float64|float32|float16|bfloat16|fp64|fp32|fp16|bf16", options->quantises ? "fp32" : value);
+    /* The last two sets are llama.cpp's spellings. */
+    int index = choice_index("float64|float32|float16|bfloat16|fp64|fp32|fp16|bf16|f64|f32|f16|bf16|F64|F32|F16|BF16",
+                             options->quantises ? "fp32" : value);
     options->dtype = index < 0 ? DTYPE_NONE : dtypes[(size_t)index % COUNT_OF(dtypes)];
     return index >= 0;
 }
