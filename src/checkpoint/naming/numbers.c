@@ -74,10 +74,16 @@ static bool take_counter(const char *word, NameNumber *number) {
     return false;
 }
 
-/* "2024-03-01", with or without a time such as "+09-00-00+00"; and "20240301_090000". */
+static bool is_year_last(const char *at) {
+    return string_matches(at, "[0-3][0-9]-[0-3][0-9]-20[0-9][0-9]* [0-3][0-9]_[0-3][0-9]_20[2-3][0-9]* "
+                              "[0-3][0-9].[0-3][0-9].20[0-9][0-9]*") &&
+           digits_at(at + 6) == 4 && !string_starts(at + 8, "00");
+}
+
+/* "2024-03-01" or "01-03-2024", with or without a time such as "+09-00-00+00"; and "20240301_090000". */
 static bool take_date(NameNumber *number) {
     const char *at = number->start;
-    if (string_matches(at, "20[0-9][0-9][-_][01][0-9][-_][0-3][0-9]*") && digits_at(at + 8) == 2)
+    if ((string_matches(at, "20[0-9][0-9][-_][01][0-9][-_][0-3][0-9]*") && digits_at(at + 8) == 2) || is_year_last(at))
         at += 10;
     else if (string_matches(at, "20[0-9][0-9][01][0-9][0-3][0-9][-_T]*") && digits_at(at + 9) == 6)
         at += 8;
@@ -86,6 +92,9 @@ static bool take_date(NameNumber *number) {
     size_t time_digits = 0;
     const char *end = at;
     for (size_t length; is_one_of(*end, "-_+T:") && ((length = digits_at(end + 1)) == 2 || length == 6);) {
+        /* What follows a whole time is a zone, or a number of its own. */
+        if (time_digits >= 6 && *end == '_' && length == 2)
+            break;
         time_digits += length;
         end += 1 + length;
     }

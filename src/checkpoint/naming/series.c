@@ -100,3 +100,30 @@ bool name_says_average(const char *name) {
     }
     return false;
 }
+
+/* "01-03-2024" as a number that rises with time; 0 if it cannot be read that way round. */
+static long read_date(const char *date, bool is_day_first) {
+    long first = strtol(date, NULL, 10), second = strtol(date + 3, NULL, 10), month = is_day_first ? second : first;
+    return month > 12 ? 0 : strtol(date + 6, NULL, 10) * 10000 + month * 100 + (is_day_first ? first : second);
+}
+
+static bool date_may_be_later(const char *a, const char *b) {
+    for (int is_day_first = 0; is_day_first < 2; is_day_first++) {
+        if (read_date(b, is_day_first) && read_date(a, is_day_first) > read_date(b, is_day_first))
+            return true;
+    }
+    return false;
+}
+
+bool name_hides_order(const char *a, const char *b) {
+    NameNumber left = {0}, right = {0};
+    while (name_next_number(a, &left) && name_next_number(b, &right)) {
+        size_t length = (size_t)(left.end - left.start);
+        if (length == (size_t)(right.end - right.start) && !memcmp(left.start, right.start, length))
+            continue;
+        if (left.kind == NUMBER_DATE && right.kind == NUMBER_DATE)
+            return !isdigit((unsigned char)left.start[2]) && date_may_be_later(left.start, right.start);
+        return left.kind == NUMBER_OTHER && left.value == NO_STEP;
+    }
+    return false;
+}

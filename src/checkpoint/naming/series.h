@@ -35,3 +35,6 @@ const char *name_masked(Arena *arena, const char *name, NameMask mask);
 const char *name_without_version(Arena *arena, const char *name);
 /* Whether it has a word such as "avg" or "swa" that is no part of a metric's name. */
 bool name_says_average(const char *name);
+/* For two names of one series: whether a's coming first in natural order fails to show that it is the older, as they
+ * first differ in a metric, or in a date that does not start with its year. */
+bool name_hides_order(const char *a, const char *b);

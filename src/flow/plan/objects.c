@@ -135,6 +135,13 @@ static Error *check_not_lost(Planner *planner, const Exposed *exposed) {
     return NULL;
 }
 
+/* A list of numbers beside the weights that grows from save to save, whatever it is called. */
+static bool is_history(const Exposed *usual, const Exposed *other) {
+    const PickledObject *a = object_of(usual), *b = object_of(other);
+    return a->is_array && b->is_array && a->rank == 1 && b->rank == 1 && a->count != b->count &&
+           (usual->role == ROLE_OTHER || !usual->entry->top) && !key_sounds_like_weight(usual->id);
+}
+
 /* open has the template's objects that have not been found to differ. */
 static Error *compare_objects(Planner *planner, size_t source, Map *open) {
     AUTO(arena) Arena *arena = arena_new();
@@ -142,7 +149,7 @@ static Error *compare_objects(Planner *planner, size_t source, Map *open) {
     FOR_EACH (exposed, objects) {
         Exposed *usual = map_get(open, exposed->id);
         bool differs = false, holds = false;
-        if (usual && usual->entry)
+        if (usual && usual->entry && !is_history(usual, exposed))
             TRY(bytes_differ(planner->reading, object_of(usual)->bytes, object_of(exposed)->bytes, &differs));
         if (!differs)
             continue;

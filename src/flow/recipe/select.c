@@ -1,4 +1,4 @@
-/* Choosing by the options, without opening a checkpoint. */
+/* Choosing by the options. A checkpoint is opened only for a score that nothing else gives. */
 #include "checkpoint/naming/steps.h"
 #include "core/base/parallel.h"
 #include "flow/recipe/select_private.h"
@@ -108,6 +108,8 @@ static Error *read_score(void *scores, size_t index) {
     score->is_known = !isnan(score->value);
     AUTO(error)
     Error *error = score->is_known ? NULL : save_metric(save, score->metric, &score->value, &score->is_known);
+    if (!error && !score->is_known)
+        error = save_callback_score(save, score->metric, &score->value);
     if (error)
         *score = (Score){.value = NAN};
     return error && error_is_from_system(error) ? STEAL(error) : NULL;
@@ -135,8 +137,8 @@ static Error *choose_best(Chooser *chooser) {
                                   chooser->pool.items[i].label, options->metric));
     }
     if (!ranked.count || ranked.count < (uint64_t)options->best)
-        return too_few(error_new("best %" PRId64 " needs that many sources with the metric \"%s\" in their name or "
-                                 "trainer_state.json, but only %zu have it",
+        return too_few(error_new("best %" PRId64 " needs that many sources with the metric \"%s\" in their name, their "
+                                 "trainer_state.json or Lightning's record, but only %zu have it",
                                  options->best, options->metric, ranked.count));
     qsort(ranked.items, ranked.count, sizeof(Ranked), compare_ranked);
     for (int64_t i = 0; i < options->best; i++)

@@ -14,3 +14,6 @@ typedef struct {
 
 /* From names, steps and metrics alone. */
 MUST_USE Error *select_by_options(Arena *arena, const Candidates *all, const Options *options, Choice *choice);
+/* Refuses a choice among the checkpoints of two training runs that wrote to one folder. */
+MUST_USE Error *select_check_reruns(Arena *arena, const Selection *selection, const Options *options,
+                                    const Command *command);

@@ -260,9 +260,11 @@ static Error *select_sources(Window window) {
     FOR_EACH (position, choice.chosen) {
         Candidate candidate = *candidate_at(&window, *position);
         candidate.source = window.opened[*position].source;
+        candidate.has_trainer_state = window.opened[*position].facts.has_trainer_state;
         if (candidate.save != window.base)
             VEC_PUSH(arena, &selection->chosen, candidate);
     }
+    TRY(select_check_reruns(arena, selection, options, window.command));
     return selection->chosen.count ? NULL : error_because(CAUSE_TOO_FEW_SOURCES, "no source is left beside the base");
 }
 

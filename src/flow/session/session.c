@@ -20,7 +20,9 @@ static Error *read_arguments(Session *session) {
         bool is_mergekit =
             mergekit_recognise(*source) && (request->sources.count == 1 || mergekit_names_method(*source));
         if (is_mergekit && request->sources.count > 1)
-            return error_usage("%s: a mergekit recipe must be the only source", *source);
+            return error_usage("%s: a mergekit recipe must be the only source\nIf a shell expanded run/* to this, name "
+                               "the run folder itself.",
+                               *source);
         if (!is_mergekit && !recipe_file_recognise(*source)) {
             VEC_PUSH(session->arena, &session->search.wanted, (Wanted){.path = *source, .step = NO_STEP});
             continue;

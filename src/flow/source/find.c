@@ -57,10 +57,9 @@ static Error *add_wanted(Finder *finder, const Wanted *wanted) {
         TRY(group_add_run(finder, label, search->wanted.count == 1, &is_run, &has_final_model));
     if (is_run && finder->members.count == found && finder->skip_count == skipped && !search->follow) {
         TRY(foreign_refuse_path(path, search->rules));
-        return error_because(
-            CAUSE_TOO_FEW_SOURCES,
-            "%s: holds no finished checkpoint that avgfs reads\nIf they lie deeper, name the folder that holds them.",
-            label);
+        return deeper_advise(
+            finder, label,
+            error_because(CAUSE_TOO_FEW_SOURCES, "%s: holds no finished checkpoint that avgfs reads", label));
     }
     if (!is_run && search->follow)
         return glob_add_matches(finder, pattern_of_literal(finder->arena, label));
@@ -166,6 +165,8 @@ static Error *find_all(void *context) {
     for (; finder->typed_at < search->wanted.count; finder->typed_at++)
         TRY(add_wanted(finder, &search->wanted.items[finder->typed_at]));
     TRY(typed_settle(finder));
+    if (!search->is_final)
+        order_doubt_names(finder);
     return list_candidates(finder);
 }
 

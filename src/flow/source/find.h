@@ -35,11 +35,12 @@ typedef struct {
     const char *label; /* its path as the user would type it */
     const char *note;  /* for the table, or NULL */
     int64_t step;
-    size_t typed_at;    /* which argument it came from */
-    bool is_discovered; /* in a run folder or by a glob */
-    size_t run;         /* shared by those that one job saved one after another; 0 if it is in no such series */
-    bool has_successor; /* a newer one of its run was left out by skip */
-    const char *defect; /* why its name shows it to be unfinished, or NULL */
+    size_t typed_at;        /* which argument it came from */
+    bool is_discovered;     /* in a run folder or by a glob */
+    size_t run;             /* shared by those that one job saved one after another; 0 if it is in no such series */
+    bool has_successor;     /* a newer one of its run was left out by skip */
+    bool has_trainer_state; /* known once it is selected */
+    const char *defect;     /* why its name shows it to be unfinished, or NULL */
 } Candidate;
 typedef VEC(Candidate) Candidates;
 

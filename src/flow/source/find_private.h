@@ -115,6 +115,18 @@ MUST_USE Error *series_take_stated(Group *group, Members *members, bool is_progr
 void members_sort_by_step(Members *members);
 /* The text before the first number of its name. */
 const char *member_lead(Arena *arena, const Member *member);
+/* When it was last written; 0 if it is gone. */
+int64_t member_modified_ns(const Member *member);
+
+/* order.c */
+/* Casts doubt on an order that rests on metrics, or on dates that can be read in two ways. */
+void order_doubt_names(Finder *finder);
+/* Where a few numbered files are overwritten in turn, puts them in order of the steps that they state. */
+MUST_USE Error *order_slots(Group *group, Members *members);
+
+/* deeper.c */
+/* Ends a refusal of a folder with a command for each run that lies deeper in it. */
+MAKES_ERROR Error *deeper_advise(Finder *finder, const char *label, Error *error);
 
 /* merge.c */
 MUST_USE Error *merge_series(Group *group, const SeriesList *all, Series *run);

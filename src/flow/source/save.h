@@ -54,6 +54,16 @@ bool save_is_view(Save *save);
 MUST_USE Error *saves_are_twins(Save *a, Save *b, bool *are_twins);
 /* NaN where trainer_state.json does not have it. Does not open the checkpoint. */
 MUST_USE Error *save_metric(Save *save, const char *name, double *value, bool *has_state);
+/* The score that Lightning recorded in it, or NaN. Opens the checkpoint; save_metric then remembers the score. */
+MUST_USE Error *save_callback_score(Save *save, const char *name, double *value);
+
+/* The first record in the log of its trainer_state.json. */
+typedef struct {
+    int64_t step;    /* NO_STEP if there is none */
+    uint64_t record; /* a hash */
+} LogStart;
+/* Does not open the checkpoint. The answer is remembered. */
+MUST_USE Error *save_origin(Save *save, bool asks_again, LogStart *origin);
 /* Under follow: whether it was written again since it was looked into. Asks about four files at most.
  * *was_asked stays false where nothing rests on its content. */
 bool save_has_changed(Save *save, bool *was_asked);

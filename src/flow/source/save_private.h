@@ -50,7 +50,8 @@ struct Save {
     double metric;
     uint64_t state_version; /* of the trainer_state.json that the metric came from */
     uint64_t compared_with; /* the last answer of saves_are_twins */
-    bool is_twin;
+    bool is_twin, knows_origin;
+    LogStart origin;
 
     pthread_mutex_t lock;
     Source *source; /* not retained: it clears this as it closes */

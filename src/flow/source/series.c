@@ -115,7 +115,7 @@ const char *member_lead(Arena *arena, const Member *member) {
     return arena_substring(arena, member->series, strcspn(member->series, (const char[]){ANY_NUMBER, '\0'}));
 }
 
-static int64_t modified_ns(const Member *member) {
+int64_t member_modified_ns(const Member *member) {
     struct stat status;
     if (stat(save_path(member->candidate.save), &status) != 0)
         return 0;
@@ -125,13 +125,13 @@ static int64_t modified_ns(const Member *member) {
 /* A checkpoint that does not open states no step, so only its time can show that it is the save in progress. */
 static bool is_being_written(const Member *broken, const Members *members) {
     bool has_sibling = false;
-    int64_t time = modified_ns(broken);
+    int64_t time = member_modified_ns(broken);
     FOR_EACH (each, *members) {
         const Member *other = *each;
         if (!member_is_whole(other))
             continue;
         bool is_sibling = string_equal(other->series, broken->series);
-        if (modified_ns(other) > time || (is_sibling && other->place.step > broken->place.step))
+        if (member_modified_ns(other) > time || (is_sibling && other->place.step > broken->place.step))
             return false;
         has_sibling |= is_sibling;
     }
@@ -246,5 +246,5 @@ Error *series_order(Group *group, Series *series, bool *is_several_runs) {
         if (newer->place.unit == UNIT_NONE && newer->place.bare_count > 1 && newer->position < older->position)
             finder_doubt(group->finder, older, newer);
     }
-    return NULL;
+    return order_slots(group, members);
 }

@@ -1,9 +1,11 @@
 /* What the names in a folder show to be no checkpoint of its run. */
 #include "checkpoint/naming/files.h"
+#include "core/base/disk.h"
 #include "flow/source/find_private.h"
 #include "flow/source/run_private.h"
 
 #include <string.h>
+#include <unistd.h>
 
 static bool is_numbered(const Member *member) {
     return member->place.unit != UNIT_NONE || member->place.bare_count;
@@ -46,6 +48,14 @@ static bool has_sibling(const Group *group, const char *name, const char *ending
     return listing_find(group->listing, arena_format(group->finder->arena, "%s%s", name, ending));
 }
 
+/* A metric such as "val/acc" in Lightning's pattern makes "epoch=3-val" a folder, which stays when its file is deleted.
+ */
+static bool is_emptied_folder(Arena *arena, const Member *member) {
+    const char *path = save_path(member->candidate.save);
+    return string_matches(member->name, "*=*[a-zA-Z]") && !name_checkpoint_extension(member->name) &&
+           access(arena_format(arena, "%s/", path), R_OK | X_OK) == 0 && !disk_list(arena, path).count;
+}
+
 static void sift(Group *group, Member *member) {
     Finder *finder = group->finder;
     if (finder_skips(finder, member)) {
@@ -58,6 +68,8 @@ static void sift(Group *group, Member *member) {
     const char *reason = sift_reason(finder->arena, member, &group->members);
     if (!reason && has_sibling(group, member->name, ".recipe.json"))
         reason = "an earlier average";
+    if (!reason && is_emptied_folder(finder->arena, member))
+        reason = "an empty folder";
     if (!reason && member->place.is_sure && member->place.step > group->last_step)
         reason = "unfinished: the run's tracker file has not reached it";
     if (reason)

@@ -1,4 +1,5 @@
 /* Telling whether two files are one checkpoint, as last.ckpt and the newest numbered one often are. */
+#include "checkpoint/naming/keys.h"
 #include "core/base/text.h"
 #include "flow/source/save_private.h"
 
@@ -8,7 +9,9 @@
 enum { SAMPLE_BYTES = 4096, SAMPLES = 3 };
 
 static bool is_compared(const Entry *entry) {
-    return entry->tensor && dtype_is_averaged(entry->tensor->dtype) && entry_may_be_weight(entry);
+    /* Two of Lightning's callbacks save one step with different lists of scores. */
+    return entry->tensor && !key_is(entry->top, KEY_CALLBACKS) && dtype_is_averaged(entry->tensor->dtype) &&
+           entry_may_be_weight(entry);
 }
 
 /* A file to resume from holds under a key, such as "model", what its twin holds at the top. */

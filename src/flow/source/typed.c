@@ -263,8 +263,15 @@ static Error *settle_siblings(const Siblings *siblings) {
         if (siblings->counted)
             TRY(settle_scale(siblings));
     }
-    FOR_EACH (series, siblings->series)
-        sort_in_place(finder, &(*series)->members);
+    FOR_EACH (series, siblings->series) {
+        Members *members = &(*series)->members;
+        Members sorted = {arena_copy(finder->arena, members->items, members->count * sizeof(Member *)), members->count,
+                          members->count};
+        members_sort_by_step(&sorted);
+        if (!finder->search->is_counted)
+            TRY(order_slots(siblings->group, &sorted));
+        sort_in_place(finder, members);
+    }
     SeriesList all = series_split(finder->arena, &siblings->group->members);
     FOR_EACH (series, all)
         doubt_bare_numbers(finder, &(*series)->members);
