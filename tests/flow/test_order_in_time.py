@@ -100,6 +100,7 @@ def test_the_leftovers_of_an_earlier_training_are_refused():
     for sources in spellings():
         assert advised(refusal(*sources, says="two training runs")) == [[201, 202, 203], [104, 105, 106]]
         assert advised(refusal("--last=2", *sources, says="two training runs")) == [[202, 203], [105, 106]]
+    refusal("--last=2", "--weights=1,2", "run", says="two training runs")
     assert marks("--steps=3,4", "run") == marks("--weights=1,1", "run/checkpoint-3", "run/checkpoint-4") == [203, 104]
 
 

@@ -122,14 +122,15 @@ static Error *check_folder(Arena *arena, const Selection *selection, Witnesses *
     return advise(arena, selection, folder, options, command,
                   error_because(CAUSE_BAD_DATA,
                                 "%s and %s are of two training runs that wrote to one folder: their logs differ at "
-                                "step %" PRId64 "\nTo average both runs, give a weight for each source in --weights. "
+                                "step %" PRId64 "\nTo average both runs, choose with --steps. "
                                 "Else choose one run:",
                                 stranger->candidate->label, all->items[0].candidate->label, stranger->origin.step));
 }
 
 Error *select_check_reruns(Arena *arena, const Selection *selection, const Options *options, const Command *command) {
-    if (selection->set->search->is_final || options->weighting.kind == WEIGHTS_LIST ||
-        options_has(options, OPTION_STEPS) || options_has(options, OPTION_PICK))
+    bool are_named = options_has(options, OPTION_STEPS) || options_has(options, OPTION_PICK) ||
+                     (options->weighting.kind == WEIGHTS_LIST && !options->last && !options->best);
+    if (selection->set->search->is_final || are_named)
         return NULL;
     Map by_folder = {0};
     Strings folders = {0};

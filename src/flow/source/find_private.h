@@ -2,6 +2,7 @@
  *
  *     sift.c     leaves out what names show to be no checkpoint of the run
  *     series.c   splits the rest by the pattern of their names, and orders each series
+ *     order.c    mends or doubts an order that names only seem to give
  *     merge.c    makes one run of the series, or refuses
  *     extras.c   places or leaves out what belongs to no series, such as last.ckpt
  *
