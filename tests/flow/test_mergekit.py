@@ -5,6 +5,7 @@ import shutil
 
 import avgfs
 import numpy as np
+import peft
 import pytest
 import torch
 import yaml
@@ -156,6 +157,8 @@ def test_passthrough_stacks_and_scales_layers(export, folder):
     config = config_of(folder / "out")
     assert (config["num_hidden_layers"], config["eos_token_id"]) == (7, [1, 2, 3, 4])
     assert config["no_rope_layers"] == [10, 11, 12, 11, 12, 22, 23]
+    (row,) = [line for line in plan(folder, STACK).splitlines() if line.startswith(in_layer(4, "self_attn.q_proj"))]
+    assert row.endswith("linear, weights 0.5,0, slice 1, from layer 2,-")
 
 
 @pytest.mark.unsanitized
@@ -207,6 +210,20 @@ def expected_sums(weights=None):
 def test_each_slice_has_its_own_models_parameters_and_gradients(export):
     assert_same(export(SLICED_SUMS), expected_sums())
     assert_same(export(SLICED_SUMS, "--weights", "0.5,2"), expected_sums([0.5, 2]))
+
+
+@pytest.mark.unsanitized
+def test_slices_of_an_adapted_model(folder):
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(from_pretrained(folder / "base"), config)
+    adapted.save_pretrained(folder / "adapter")
+    whole = {name: tensor.numpy() for name, tensor in adapted.merge_and_unload().state_dict().items()}
+    run("export", "--base", "base", "--slice", "1:2", "--slice", "3:4,0:1", "--scale", "0.5", "adapter", "out")
+    got = load_file(folder / "out/model.safetensors")
+    for new, (own, bases) in enumerate([(1, 1), (3, 0)]):
+        for part in LAYER:
+            halfway = (whole[in_layer(own, part)] + BASE[in_layer(bases, part)]) / 2
+            np.testing.assert_allclose(got[in_layer(new, part)], halfway, atol=1e-6)
 
 
 def test_slices_in_a_path(folder):

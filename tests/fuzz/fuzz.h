@@ -26,6 +26,7 @@ void fuzz_serve(const Input *input, const Catalog *catalog, const Options *optio
 void fuzz_serve_pair(const Input *input, const Catalog *const catalogs[2], const Catalog *base, const Options *options);
 /* As it is, and with options that the length of the input chooses. */
 void fuzz_serve_formats(const Input *input, const Catalog *catalog);
+MUST_USE Error *fuzz_mergekit(const Input *input);
 /* The files of an input in which each starts with the line "=FILE=PATH". */
 MUST_USE Error *fuzz_split_folder(const Input *input, Store **store);
 /* Reads the ends of each file. */

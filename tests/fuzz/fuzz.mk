@@ -1,4 +1,4 @@
-FUZZ_TARGETS ?= safetensors gguf flax orbax pickle torch zip tar zarr dcp deepspeed fsdp numpy decode yaml recipe path
+FUZZ_TARGETS ?= safetensors gguf flax orbax pickle torch zip tar zarr dcp deepspeed fsdp numpy decode yaml mergekit recipe path
 FUZZ_SECONDS ?= 300
 FUZZ_RUNS ?= 3000
 FUZZ_SOURCES := $(wildcard tests/fuzz/*.c)

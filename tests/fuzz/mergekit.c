@@ -49,6 +49,7 @@ Error *fuzz_mergekit(const Input *input) {
             arena, &scan.catalog->side_files,
             (SideFile){"config.json", .bytes = bytes_memory(arena, "config.json", config, (size_t)(end - config))});
     }
-    fuzz_serve(input, scan.catalog, &options);
+    const Catalog *const pair[] = {scan.catalog, scan.catalog};
+    fuzz_serve_pair(input, pair, search.base.path ? scan.catalog : NULL, &options);
     return NULL;
 }

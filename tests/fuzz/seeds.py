@@ -23,6 +23,7 @@ import yaml
 import dcp_checkpoints
 import fsdp_ranks
 import gguf_files
+import mergekit_recipes
 import parallel_runs
 import zarr_stores as stores
 from checkpoints import random_state, write_file, write_folder, write_json
@@ -223,6 +224,16 @@ def yaml_seeds(scratch):
     yield b"\xef\xbb\xbf---\r\na: &a {x: 1_0}\r\nb:\r\n  <<: [*a, *a]\r\n  t: !!str 010\r\n  u: |\r\n    -.inf\r\n"
 
 
+def mergekit_seeds(scratch):
+    config = {"num_hidden_layers": 4, "layer_types": ["a", "b", "a", None], "moe_layer_freq": 1, "mlp_only_layers": []}
+    more = "dtype: float16\ntokenizer_source: {model: {path: math, revision: null}}\n"
+    for name in ("TIES", "SLERP", "STACK", "SLICED_SUMS"):
+        text = getattr(mergekit_recipes, name)
+        yield f"{text}=CONFIG={json.dumps(config)}".encode()
+        yield f"{yaml.dump(yaml.safe_load(text + more), default_flow_style=True)}".encode("utf-16")
+    yield f"{mergekit_recipes.STACK}=CONFIG={json.dumps({'text_config': config})}".encode()
+
+
 def recipe_seeds(scratch):
     sources = [{"path": f"/run/{n}", "step": n, "weight": n - 0.5, "fingerprint": "24@1.5"} for n in range(2)]
     options = {"keep": ["a.*"], "dtype": "bf16", "bare": True, "shard-size": "1K", "template": 0}
@@ -236,7 +247,7 @@ def path_seeds(scratch):
         @last:2@weights:ema:0.9 @steps:0_1@weights:1.5_-2e-1@no-normalize @pick:1@template:0@name:a%20b
         @min-step:0@max-step:9@every:1@weights:wsm:sqrt @best:1@metric:loss:min @ints:sum@missing:present@weights:ramp
         @keep:a.*@drop:count@root:a@bare@train-state:hide @format:torch@dtype:fp16@shard-size:1K @format:nemo
-        @format:zarr2 @layout:megatron@tp:2@pp:2@release @shard-size:layer
+        @format:zarr2 @layout:megatron@tp:2@pp:2@release @shard-size:layer @slice:0:1_-@tokenizer:1
     """.split()
 
 

@@ -229,6 +229,7 @@ static Error *run_target(void *input) {
                    {"zip", fuzz_zip},
                    {"tar", fuzz_tar},
                    {"yaml", fuzz_yaml},
+                   {"mergekit", fuzz_mergekit},
                    {"recipe", fuzz_recipe},
                    {"path", fuzz_view_path}};
     const char *name = getenv("FUZZ_TARGET");

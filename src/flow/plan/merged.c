@@ -213,6 +213,8 @@ const char *describe_parameters(Planner *planner, const Slot *slot, const Output
         text_add(&text, ", scale ");
         text_double(&text, slot->parameters.scale);
     }
+    if (planner->slicing)
+        describe_slice(planner, &slot->exposed, &text);
     if (output->reason)
         text_format(&text, "; %s", output->reason);
     return arena_string(planner->arena, text.data);

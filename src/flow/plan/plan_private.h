@@ -134,6 +134,8 @@ void refuse_unused_pattern(Planner *planner, OptionId option, const char *patter
 MUST_USE Error *slice_sources(Planner *planner);
 MUST_USE Error *choose_tokenizer(Planner *planner);
 TensorPlace place_in_slices(const Planner *planner, const Exposed *exposed);
+/* Adds its slice, and the layer that each source gives. */
+void describe_slice(const Planner *planner, const Exposed *exposed, Text *text);
 
 /* merged.c */
 /* The first part of the name that is all digits; NULL if there is none. */

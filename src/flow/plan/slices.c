@@ -233,17 +233,43 @@ Error *slice_sources(Planner *planner) {
     return NULL;
 }
 
-TensorPlace place_in_slices(const Planner *planner, const Exposed *exposed) {
-    const Slicing *slicing = planner->slicing;
-    TensorPlace place = {.id = exposed->id};
-    /* A further weight file, such as a projector, is not sliced. */
-    if (planner->plan->models.items[exposed->model].model->is_extra)
-        return place;
+/* A further weight file, such as a projector, is not sliced. */
+static bool is_sliced(const Planner *planner, const Exposed *exposed) {
+    return !planner->plan->models.items[exposed->model].model->is_extra;
+}
+
+/* The layer's number in the id; NULL outside the layers, where only the slice is set. */
+static const char *find_new_layer(const Slicing *slicing, const Exposed *exposed, NewLayer *layer) {
     int64_t number = 0;
     const char *part = find_layer_number(exposed->name, &number);
     part = part && (uint64_t)number < slicing->layers.count ? exposed->id + strlen(exposed->id) - strlen(part) : NULL;
-    NewLayer layer = part ? slicing->layers.items[number]
-                          : (NewLayer){.slice = comes_before_layers(exposed->name) ? 0 : slicing->slices->count - 1};
+    *layer = part ? slicing->layers.items[number]
+                  : (NewLayer){.slice = comes_before_layers(exposed->name) ? 0 : slicing->slices->count - 1};
+    return part;
+}
+
+void describe_slice(const Planner *planner, const Exposed *exposed, Text *text) {
+    if (!is_sliced(planner, exposed))
+        return;
+    NewLayer layer;
+    bool is_in_layer = find_new_layer(planner->slicing, exposed, &layer);
+    text_format(text, ", slice %zu", layer.slice);
+    for (size_t source = 0; is_in_layer && source < planner->source_count; source++) {
+        text_add(text, source ? "," : ", from layer ");
+        if (slicing_donor(planner->slicing, layer.slice, source) == source)
+            text_format(text, "%zu", slicing_old_number(planner->slicing, layer, source));
+        else
+            text_add(text, "-");
+    }
+}
+
+TensorPlace place_in_slices(const Planner *planner, const Exposed *exposed) {
+    const Slicing *slicing = planner->slicing;
+    TensorPlace place = {.id = exposed->id};
+    if (!is_sliced(planner, exposed))
+        return place;
+    NewLayer layer;
+    const char *part = find_new_layer(slicing, exposed, &layer);
     place.slice = layer.slice;
     place.source_ids = NEW_ARRAY(planner->scratch, const char *, planner->source_count);
     for (size_t source = 0; source < planner->source_count; source++) {
