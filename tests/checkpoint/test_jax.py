@@ -135,6 +135,7 @@ OPTIMISERS = {
 NESTINGS = {
     "tuple": lambda params, state: (params, state),
     "nested": lambda params, state: {"train": {"model": params, "opt_state": state}},
+    "optimizer": lambda params, state: {"params": params, "optimizer": state},
     "unusual": lambda params, state: {"net": params, "updater": state},
 }
 
@@ -336,3 +337,26 @@ def test_float32_moments_of_bfloat16_weights_are_no_master_weights(tmp_path, nam
     files = [write_flax(tmp_path / f"{n}.msgpack", {"params": params[n], "opt_state": state}) for n in (0, 1)]
     driver.run("export", *files, tmp_path / "out.msgpack")
     assert_same_tree(restore_flax(tmp_path / "out.msgpack"), {"params": mean(params), "opt_state": state})
+
+
+ODD_TREES = {
+    "flax.optim": lambda w, s: {
+        "optimizer": {"target": w, "state": {"param_states": s}},
+        "model_state": {"batch_stats": w},
+    },
+    "vit": lambda w, s: {"opt": {"target": {"params": w}, "state": {"param_states": s}}},
+    "old nnx": lambda w, s: {"optimizer": {"model": w, "opt_state": s}, "ema": w},
+    "modules": lambda w, s: {"scaler": w, "scheduler_net": w, "heads": {"0": {"v": w}, "1": {"mu": w}}, "opt": s},
+    "two optimisers": lambda w, s: {"actor": w, "critic_opt_state": {"ema": s}, "optimizer": {"params": s}},
+}
+
+
+@pytest.mark.parametrize("tree", ODD_TREES.values(), ids=ODD_TREES)
+def test_weights_are_averaged_even_under_the_names_of_training_state(tmp_path, mount, tree):
+    def layer(value):
+        return {"Dense_0": {"kernel": np.full((2, 2), value, np.float32)}}
+
+    view = mount(*(write_flax(tmp_path / f"checkpoint_{n}", tree(layer(n), layer(10 * n))) for n in (1, 3)))
+    assert_same_tree(restore_flax(view / "averaged.msgpack"), tree(layer(2), layer(30)))
+    weights = {name: leaf for name, leaf in flat(tree(layer(2), layer(0))).items() if leaf.any()}
+    assert_same_tree(safetensors.numpy.load_file(view / "@format:safetensors/averaged.safetensors"), weights)

@@ -84,6 +84,8 @@ struct Format {
     Error *(*write_file)(const WriteJob *job, VFile *out);
     /* Its shards need no index: the first names the model, and read_file reads the rest with it. */
     bool has_parts;
+    /* It holds a JAX program's tree, so a key "optimizer" is not Megatron's. */
+    bool is_pytree;
     /* If set, only this tool makes it from other formats. Beside other weights, such a file is a copy of them. */
     const char *converter;
     /* For a format that quantises: what the dtype option makes of a float weight, and then each output's encoding. */

@@ -3,7 +3,6 @@
 #include "checkpoint/format/scan_private.h"
 #include "checkpoint/naming/files.h"
 #include "checkpoint/naming/keys.h"
-#include "checkpoint/naming/pytree.h"
 #include "core/base/map.h"
 
 #include <string.h>
@@ -42,7 +41,7 @@ static bool holds_masters(const Narrow *narrow, const Model *model, bool is_all_
         if (!is_state || (entry->tensor && !dtype_is_averaged(entry->tensor->dtype)))
             continue;
         /* Megatron's distributed optimiser always has them, in buffers whose names change with each release. */
-        bool is_megatrons = key_is(entry->name, KEY_FLAT_TRAIN_STATE) && !pytree_is_under_opt_state(entry->name);
+        bool is_megatrons = key_is(entry->name, KEY_FLAT_TRAIN_STATE) && !(model->format && model->format->is_pytree);
         if ((model->all_weights && is_megatrons) || key_is(entry->name, KEY_MASTER_WEIGHTS) ||
             (entry->tensor && is_wide_twin(narrow, entry)))
             return true;

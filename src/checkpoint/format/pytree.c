@@ -1,4 +1,5 @@
 #include "checkpoint/format/pytree.h"
+#include "checkpoint/naming/keys.h"
 #include "checkpoint/naming/pytree.h"
 #include "core/base/map.h"
 
@@ -33,6 +34,9 @@ Error *pytree_finish_model(Scan *scan, Model *model) {
         const char *dot = strchr(entry->name, '.');
         entry->top = dot ? arena_substring(scan->arena, entry->name, (size_t)(dot - entry->name)) : NULL;
         entry->is_train_state |= *is_train_state++;
+        /* The top key alone must not make training state of what the whole tree shows to be a weight. */
+        if (!entry->is_train_state && key_is(entry->top, KEY_TRAIN_STATE))
+            entry->top = "";
         TRY(read_step(scan, entry));
     }
     return NULL;

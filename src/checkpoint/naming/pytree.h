@@ -5,5 +5,3 @@
 
 /* For each name, whether it is optimiser or RNG state. In a tuple that has no name, so its neighbours tell. */
 bool *pytree_find_train_state(Arena *arena, const char *const *names, size_t count);
-/* Whether a name lies under the key that optax's state usually has. */
-bool pytree_is_under_opt_state(const char *name);

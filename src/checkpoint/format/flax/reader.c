@@ -209,6 +209,7 @@ static Error *read_file(Scan *scan, Model *model, WeightFile *file) {
 
 const Format flax_format = {
     .name = "flax",
+    .is_pytree = true,
     .recognise = recognise,
     .folder_file = "flax_model.msgpack",
     .read_file = read_file,

@@ -178,6 +178,7 @@ static Error *orbax_read_folder(Scan *scan, const char *folder, Listing *listing
 
 const Format orbax_format = {
     .name = "orbax",
+    .is_pytree = true,
     .is_folder = orbax_is_folder,
     .read_folder = orbax_read_folder,
     .write_folder = orbax_write_folder,
