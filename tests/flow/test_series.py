@@ -229,6 +229,25 @@ def test_a_path_inside_a_steps_folder_has_that_step(inside):
     assert selected("--last=2", *typed) == selected("--last=2", f"run/*/{inside}") == ([2, 3], [10, 11])
 
 
+@pytest.mark.parametrize(
+    "path", ["{}/model.pt", "{}/a/model.pt", "model_{}/model.pt", "ep{}/model.pt", "step_{}/a/b/c/model.pt"]
+)
+def test_a_shells_order_of_numbered_folders_is_never_taken_for_their_age(path):
+    paths = write(*(path.format(number) for number in (50, 100, 150)))
+    typed = sorted(map(str, paths))
+    assert marks(*typed) == [2, 3, 1]
+    for option in ("--last=2", "--weights=ema:0.5"):
+        refusal(option, *typed, says="quoted glob")
+    assert marks("--last=2", *paths) == marks("--last=2", "run/" + path.format("*")) == [2, 3]
+
+
+@pytest.mark.parametrize("path", ["model_{}.pt", "{}/model.pt"])
+def test_the_order_of_a_shell_that_ignores_punctuation_is_in_doubt_too(path):
+    one, two, ten = write(*(path.format(number) for number in (1, 2, 10)))
+    refusal("--last=1", ten, one, two, says="quoted glob")
+    assert marks("--last=1", two, one) == [1]
+
+
 @pytest.mark.parametrize("names", ["epoch_0.25.pt epoch_0.5.pt", "model_1_900.pt model_2_100.pt"])
 def test_an_order_in_doubt_is_refused_only_where_it_matters(names):
     write(*names.split())

@@ -8,6 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define DIGITS "0123456789"
+
 static bool takes_folders_name(Arena *arena, const char *label) {
     return name_step(path_base(label)) == NO_STEP && name_step(path_base(folder_of_step(arena, label))) != NO_STEP;
 }
@@ -62,6 +64,19 @@ static bool is_in_series(const Siblings *siblings, const Member *member) {
     return false;
 }
 
+/* Whether the first number in which they differ falls as it does in a shell's order: 10 before 2, and in most locales
+ * before 1 too. */
+static bool is_shell_order(const char *a, const char *b) {
+    while (*a && *b) {
+        size_t left = strspn(a, DIGITS), right = strspn(b, DIGITS);
+        if (left != right || memcmp(a, b, left ? left : 1) != 0)
+            return right && left > right && *a != '0' && memcmp(a, b, right) <= 0;
+        a += left ? left : 1;
+        b += left ? left : 1;
+    }
+    return false;
+}
+
 /* Nothing says that the bare numbers of "model_1 model_10 model_2" are steps, but that order is a shell's. */
 static void doubt_bare_numbers(Finder *finder, const Members *members) {
     const Member *early = NULL, *late = NULL;
@@ -69,11 +84,26 @@ static void doubt_bare_numbers(Finder *finder, const Members *members) {
         const Member *a = members->items[i - 1], *b = members->items[i];
         if (a->candidate.step != NO_STEP || !a->place.bare_count)
             return;
-        if (string_compare_natural(a->name, b->name) > 0 && strcmp(a->name, b->name) < 0)
+        if (is_shell_order(a->name, b->name))
             early = a, late = b;
     }
     if (early)
         finder_doubt(finder, early, late);
+}
+
+/* The same, where the numbers are in any folder above the checkpoints, as in "100/model.pt 50/model.pt". */
+static void doubt_numbered_folders(Finder *finder) {
+    Arena *arena = finder->arena;
+    for (size_t i = 1; i < finder->members.count && !finder->search->is_final; i++) {
+        const Member *early = finder->members.items[i - 1], *late = finder->members.items[i];
+        const Candidate *a = &early->candidate, *b = &late->candidate;
+        if (a->is_discovered || b->is_discovered || a->step != b->step)
+            continue;
+        const char *left = path_folder(arena, a->label), *right = path_folder(arena, b->label);
+        if (is_shell_order(left, right) &&
+            string_equal(name_masked(arena, left, MASK_SERIES), name_masked(arena, right, MASK_SERIES)))
+            finder_doubt(finder, early, late);
+    }
 }
 
 static void find_series(Siblings *siblings) {
@@ -331,5 +361,6 @@ Error *typed_settle(Finder *finder) {
             TRY(settle_siblings(*siblings));
     }
     members_drop_out(&finder->members);
+    doubt_numbered_folders(finder);
     return NULL;
 }
