@@ -360,3 +360,28 @@ def test_weights_are_averaged_even_under_the_names_of_training_state(tmp_path, m
     assert_same_tree(restore_flax(view / "averaged.msgpack"), tree(layer(2), layer(30)))
     weights = {name: leaf for name, leaf in flat(tree(layer(2), layer(0))).items() if leaf.any()}
     assert_same_tree(safetensors.numpy.load_file(view / "@format:safetensors/averaged.safetensors"), weights)
+
+
+@pytest.fixture(scope="module")
+def scored_run(tmp_path_factory):
+    """Its files state no step, and a shell puts the oldest last."""
+    folder = tmp_path_factory.mktemp("scored")
+    options = ocp.CheckpointManagerOptions(best_fn=lambda metrics: metrics["loss"], best_mode="min")
+    with ocp.CheckpointManager(folder, options=options) as manager:
+        for step, loss in ((50, 0.2), (100, 0.1), (150, 0.9)):
+            metrics = {"loss": loss, "test": {"gain": step % 100}}
+            manager.save(step, args=ocp.args.StandardSave({"w": np.full(2, step / 2)}), metrics=metrics)
+    return folder
+
+
+@pytest.mark.parametrize("pattern", ["*", "*/default"])
+def test_orbax_steps_and_metrics_choose_among_what_a_shell_names(scored_run, mount, pattern):
+    view = mount("--format=safetensors", *sorted(scored_run.glob(pattern)))
+    assert view.steps() == [50, 100, 150]
+    for path, value in {"@last:2": 62.5, "@best:2@metric:loss:min": 37.5, "@best:2@metric:test.gain:max": 50}.items():
+        assert safetensors.numpy.load_file(view / path / "model.safetensors")["w"][0] == value
+
+
+def test_the_best_of_an_orbax_run(scored_run, mount, refused):
+    assert mount("--best=1", "--metric=loss:min", scored_run).steps() == [100]
+    refused("--best=1", "--metric=test:min", scored_run, says="Orbax's metrics")

@@ -138,7 +138,7 @@ static Error *choose_best(Chooser *chooser) {
     }
     if (!ranked.count || ranked.count < (uint64_t)options->best)
         return too_few(error_new("best %" PRId64 " needs that many sources with the metric \"%s\" in their name, their "
-                                 "trainer_state.json or Lightning's record, but only %zu have it",
+                                 "trainer_state.json, Lightning's record or Orbax's metrics, but only %zu have it",
                                  options->best, options->metric, ranked.count));
     qsort(ranked.items, ranked.count, sizeof(Ranked), compare_ranked);
     for (int64_t i = 0; i < options->best; i++)

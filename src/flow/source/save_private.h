@@ -48,8 +48,9 @@ struct Save {
     size_t turn;       /* which of its files save_has_changed asks about next */
     char metric_name[NAME_MAX + 1];
     double metric;
-    uint64_t state_version; /* of the trainer_state.json that the metric came from */
-    uint64_t compared_with; /* the last answer of saves_are_twins */
+    const char *metric_file; /* that the metric came from, relative to path */
+    uint64_t state_version;  /* of that file */
+    uint64_t compared_with;  /* the last answer of saves_are_twins */
     bool is_twin, knows_origin;
     LogStart origin;
 

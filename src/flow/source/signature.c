@@ -88,7 +88,7 @@ Error *signature_take(const char *path, Signature *signature) {
 static bool has_changed(const Save *save, size_t turn) {
     char state[PATH_MAX];
     if (*save->metric_name && save->state_version &&
-        snprintf(state, sizeof state, "%s/" TRAINER_STATE_FILE, save->path) < (int)sizeof state &&
+        snprintf(state, sizeof state, "%s/%s", save->path, save->metric_file) < (int)sizeof state &&
         stamp_version(state) != save->state_version)
         return true;
     if (!save->has_facts)

@@ -162,14 +162,25 @@ static Error *read_items(Scan *scan, Model *model, Listing *listing) {
     return NULL;
 }
 
+/* A CheckpointManager's folder for a step is that bare number, and its items lie in it. */
+static int64_t step_of_folder(Arena *arena, const char *path, bool is_inside) {
+    int64_t step;
+    return string_to_count(path_base(is_inside ? path_folder(arena, path) : path), &step) ? step : NO_STEP;
+}
+
 static Error *orbax_read_folder(Scan *scan, const char *folder, Listing *listing) {
     Model *model = catalog_add_model(scan->catalog, &orbax_format, folder);
     model->detail = NEW(scan->arena, OrbaxItems);
-    if (listing_find(listing, ITEM_METADATA) || listing_find(listing, OCDBT_MANIFEST))
+    bool is_one_item = listing_find(listing, ITEM_METADATA) || listing_find(listing, OCDBT_MANIFEST);
+    if (is_one_item)
         TRY(read_item((ItemReader){scan, .model = model, .item.folder = "", .prefix = ""}, model->folder, listing));
     else
         TRY(read_items(scan, model, listing));
     TRY_IN(pytree_finish_model(scan, model), "%s", store_name(scan->store, scan->arena, folder));
+    /* A plain Checkpointer also writes STEP_METADATA, into a folder whose number may mean anything. */
+    bool is_managed = is_one_item != (listing_find(listing, STEP_METADATA) != NULL);
+    if (scan->catalog->step == NO_STEP && !*folder && is_managed)
+        scan->catalog->step = step_of_folder(scan->arena, scan->catalog->path, is_one_item);
     /* Early releases left nothing beside the items to show that they belong together. */
     FOR_EACH (entry, model->entries)
         entry->is_train_state |= key_is(path_base(folder), KEY_TRAIN_STATE);
