@@ -16,6 +16,8 @@ def prepare(names):
 
 
 def check(names):
+    assert Path("again/model.safetensors").read_bytes() == Path("best/model.safetensors").read_bytes()
+    assert [result.standard_error > 0 for result in names["results"]] == [False, True, True]
     assert "/@steps:6000_7000_8000_9000_10000" in Path("scored").read_text()
     table = (REPOSITORY / "docs/sweeps.md").read_text()
     rows = re.findall(r"(?m)^\|(?:.*after `avgfs (.*?) mnt`)?.*\| `mnt/(@.*)` \|$", table)
