@@ -118,18 +118,6 @@ def test_a_second_training_that_starts_under_a_mount(mount):
     assert (view / "@max-step:2@last:1").exists()
 
 
-@pytest.mark.parametrize("method", ["task-arithmetic", "dare-linear"])
-def test_a_runs_fine_tuning_is_not_added_once_for_each_checkpoint(method):
-    put("base.pt", marked(0))
-    write("step_1 step_2 step_3")
-    options = ["--base=base.pt", f"--method={method}"]
-    for sources in spellings():
-        assert advised(refusal(*options, *sources, says="once for each")) == [[1, 2, 3]]
-    assert average(*options, "--normalize", "run") == 2
-    assert average(*options, "--no-normalize", "run") == 6
-    assert average(*options, "--last=1", "run") == 3
-
-
 @pytest.fixture(scope="module")
 def lightning_root(tmp_path_factory):
     """Eight epochs, of which the fourth is the best, and then the third and the fifth."""

@@ -1,6 +1,5 @@
 /* Recipes that are more than one weighted average for all tensors. */
 #include "checkpoint/naming/adapters.h"
-#include "checkpoint/naming/series.h"
 #include "flow/recipe/merging_private.h"
 #include "flow/recipe/parameters.h"
 
@@ -27,35 +26,6 @@ static bool adapts_base(const Selection *selection) {
     return false;
 }
 
-static bool are_of_one_run(const Candidate *a, const Candidate *b) {
-    AUTO(arena) Arena *scratch = arena_new();
-    if (a->run || b->run)
-        return a->run == b->run && a->save != b->save;
-    const char *left = path_base(a->label), *right = path_base(b->label);
-    return name_step(left) != name_step(right) &&
-           string_equal(path_folder(scratch, a->label), path_folder(scratch, b->label)) &&
-           string_equal(name_masked(scratch, left, MASK_COUNTERS), name_masked(scratch, right, MASK_COUNTERS));
-}
-
-/* Each checkpoint of a run holds all of its fine-tuning so far, which a sum would apply once for each. */
-static Error *check_sum(const Recipe *recipe, const Candidates *chosen) {
-    const Options *options = &recipe->options;
-    if (!recipe->has_base || recipe->rule.normalizes || recipe->rule.weighing != WEIGH_AS_GIVEN ||
-        options->no_normalize || options->weighting.kind == WEIGHTS_LIST || options_has(options, OPTION_SCALE) ||
-        options_has(options, OPTION_ALPHA))
-        return NULL;
-    for (size_t i = 1; i < chosen->count; i++) {
-        if (are_of_one_run(&chosen->items[i - 1], &chosen->items[i]))
-            return command_hint(
-                error_new("%s and %s are of one run, and the method %s would add its fine-tuning once for each\n"
-                          "Name one checkpoint of each run, or take their mean with --normalize. To add them up: "
-                          "--no-normalize",
-                          chosen->items[i - 1].label, chosen->items[i].label, recipe->method->name),
-                recipe->command, "--normalize");
-    }
-    return NULL;
-}
-
 Error *merging_choose(Recipe *recipe, const Selection *selection) {
     const Options *options = &recipe->options;
     const Method *method = recipe->method = method_of(options);
@@ -79,7 +49,7 @@ Error *merging_choose(Recipe *recipe, const Selection *selection) {
     if (recipe->is_merge && count > MAX_MERGED_SOURCES)
         return error_usage("%zu sources are over the limit of %d for a merge with a method or a base", count,
                            MAX_MERGED_SOURCES);
-    return check_sum(recipe, &selection->chosen);
+    return NULL;
 }
 
 /* A plain recipe that was saved says by its divisor whether it normalizes. */
