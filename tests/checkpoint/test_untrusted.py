@@ -72,13 +72,14 @@ def test_no_name_leads_a_zarr_export_astray(tmp_path, version):
 
 
 def test_names_do_not_drive_the_terminal(files, tmp_path, mount, refused):
-    keeps = [word for name in NAMES if "[" not in name for word in ("--keep", name)]
+    keeps = [word for name in NAMES if "[" not in name for word in ("--keep", name.replace("\\", "?"))]
     other = write_files(tmp_path / "other", [{name: torch.ones(3) for name in NAMES}])
-    view = mount(*keeps, "--keep", "\x1b*", "--drop", "\x1b[absent", *files)
+    view = mount(*keeps, "--keep", "\x1b*", *files)
     assert not (view / "@root:%1B[2J").exists()
     plan = driver.run("plan", *keeps, *files)
-    texts = [view.stderr, view.errors(), plan.stdout, plan.stderr, refused(files[0], *other, says="shape")]
+    texts = [view.stderr, view.errors(), plan.stdout, plan.stderr, refused(files[0], *other, says="more rows")]
     texts.append(refused(files[0], *write_files(tmp_path / "few", [{"w": torch.ones(1)}])))
+    texts.append(refused("--drop", "\x1b[absent", *files, says="match nothing"))
     assert not [text for text in texts if CONTROL.search(text)]
     assert json.loads(driver.run("plan", "--json", *keeps, *files).stdout)["options"]["keep"] == keeps[1::2]
 

@@ -167,10 +167,11 @@ def test_slow_requests_do_not_hold_up_the_others(tmp_path, mount):
     count = 32 * MIB
     view = mount("--threads", 1, *(write_sparse(tmp_path / f"{name}.safetensors", {"w": count}) for name in "ab"))
     summaries = [view / f"@weights:1,{n}/.avgfs/tensors/w.txt" for n in (1, 2, 3)]
+    assert view.stats()["cache_misses"] == 0
     with ThreadPoolExecutor(len(summaries)) as pool:
         texts = pool.map(lambda path: path.read_text(), summaries)
-        # Only an answer given in the middle of a summary can show part of one.
-        assert driver.wait_until(lambda: view.stats()["computed_bytes"] % (2 * count))
+        # A summary misses the cache as it starts, and its reads are counted as it ends.
+        assert driver.wait_until(lambda: (now := view.stats())["cache_misses"] and now["source_bytes_read"] < count)
         assert all("averaged" in text for text in texts)
 
 
