@@ -45,11 +45,10 @@ Error *command_help(Invocation *invocation) {
         text_format(&text, "%s avgfs %-7s [OPTION]... %s\n",
                     id ? "      " : "Usage:", id == COMMAND_MOUNT ? "[mount]" : command_info(id)->name,
                     command_info(id)->operands);
-    text_add(&text,
-             "\nShows the weighted average of checkpoints as an ordinary checkpoint.\n"
-             "A SOURCE is a checkpoint, a run folder that holds checkpoints, a quoted glob, or a recipe in JSON\n"
-             "or in mergekit's YAML.\n"
-             "\nCommands:\n");
+    text_add(&text, "\nShows the weighted average of checkpoints as an ordinary checkpoint.\n"
+                    "A SOURCE is a checkpoint, a run folder that holds checkpoints, a quoted glob, a recipe in JSON\n"
+                    "or in mergekit's YAML, or the ORG/NAME of a model in the local Hugging Face cache.\n"
+                    "\nCommands:\n");
     for (CommandId id = 0; id < COMMAND_COUNT; id++)
         add_entry(&text, command_info(id)->name, command_info(id)->help);
     add_view_options(&text, "Which sources, and their weights", OPTION_SELECTS);
