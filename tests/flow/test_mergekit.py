@@ -171,6 +171,9 @@ def test_transformers_loads_a_stack(export, folder, form):
         shutil.rmtree(name)
         shutil.move("converted", name)
     export(STACK)
+    if form == "torch":
+        stored = torch.load(folder / "out/pytorch_model.bin")
+        assert len({tensor.data_ptr() for tensor in stored.values()}) == len(stored)
     assert_close({k: v.numpy() for k, v in from_pretrained(folder / "out").state_dict().items()}, expected_stack())
 
 
@@ -246,6 +249,12 @@ def test_slices_in_a_path(folder):
 def test_a_config_that_slices_would_falsify_is_refused(folder, settings, words):
     configure(folder / "math", **settings)
     assert words in plan(folder, STACK, status=1)
+
+
+def test_the_layers_are_counted_in_a_nested_config(export, folder):
+    (folder / "math/config.json").write_text('{"text_config": {"n_layer": 4}, "vision_config": {"n_layer": 4}}')
+    export(STACK)
+    assert config_of(folder / "out") == {"text_config": {"n_layer": 7}, "vision_config": {"n_layer": 4}}
 
 
 def give_tokenizer(model, words, *more_files):

@@ -64,7 +64,8 @@ static void finish_mix(Judge *judge, Output *output, MixOp op, DType dtype, doub
         hash = hash * 1000003 + tensor_hash(*term);
     output->term_sources = judge->shared_sources;
     output->mix = map_get_bytes(&judge->mixes, &hash, sizeof hash);
-    if (!output->mix || !same_mix(output->mix, &mix)) {
+    /* A layer that slices repeat is a layer of its own, and must not load as tied. */
+    if (!output->mix || planner->slicing || !same_mix(output->mix, &mix)) {
         mix.terms = arena_copy(planner->arena, mix.terms, count * sizeof(Tensor *));
         output->mix = arena_copy(planner->arena, &mix, sizeof mix);
         map_put_bytes(planner->scratch, &judge->mixes, arena_copy(planner->scratch, &hash, sizeof hash), sizeof hash,

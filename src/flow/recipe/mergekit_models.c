@@ -47,8 +47,8 @@ Error *mergekit_check_keys(const Document *map, uint32_t line, const char *what,
 }
 
 static Error *read_text(const DocumentMember *member, const char **text) {
-    *text = member->value->text;
-    return *text && **text ? NULL : REFUSE_LINE(member->line, "\"%s\" must be a name", member->key);
+    *text = member->value->text ? member->value->text : "";
+    return **text ? NULL : REFUSE_LINE(member->line, "\"%s\" must be a name", member->key);
 }
 
 /* mergekit once saved a name as {model: {path: NAME, revision: COMMIT}}. */
