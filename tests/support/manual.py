@@ -7,6 +7,7 @@ Every block of README.md, CHANGELOG.md, docs/ and man/ is an example. A page's e
 | ```console                                       | bash runs the lines that start with "$ "    |
 | ```python                                        | It runs with the names of the earlier ones  |
 | ```json, or a man page's block that starts {     | It is parsed, and planned if it is a recipe |
+| ```yaml                                          | It is saved as merge.yml, and planned       |
 | ```text, or a man page's SYNOPSIS                | Nothing; a text block may hold no command   |
 
 A comment on the line above a block changes that: <!-- example: WORDS --> or, in a man page, .\\" example: WORDS.
@@ -87,8 +88,20 @@ def run_json(code, names):
         run("plan", "example.json")
 
 
+def run_yaml(code, names):
+    Path("merge.yml").write_text(code)
+    run("plan", "merge.yml")
+
+
 def run_text(code, names):
     assert not re.search(r"(?m)^(\$ |avgfs[\w-]* )", code), "a command belongs in a sh or console block"
 
 
-RUNNERS = {"sh": run_shell, "console": run_console, "python": exec, "json": run_json, "text": run_text}
+RUNNERS = {
+    "sh": run_shell,
+    "console": run_console,
+    "python": exec,
+    "json": run_json,
+    "yaml": run_yaml,
+    "text": run_text,
+}
