@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -242,3 +243,16 @@ def test_several_threads_share_a_view(view):
         results = list(pool.map(lambda turn: view.at(last=turn % 4 + 1).state_dict(), range(40)))
     for turn, result in enumerate(results):
         assert_same(result, average_states(STATES[3 - turn % 4 :]))
+
+
+def test_a_pickled_view_opens_the_same_sources(view):
+    derived = view.at(last=2)
+    again = pickle.loads(pickle.dumps(derived))
+    assert again.recipe == derived.recipe
+    assert all(torch.equal(tensor, derived.get_tensor(name)) for name, tensor in again.items())
+
+
+@pytest.mark.parametrize("index", [torch.tensor([0]), torch.tensor(True), [0]])
+def test_an_index_that_selects_is_not_taken_for_an_integer(view, index):
+    with pytest.raises(TypeError, match="integers and slices"):
+        view.get_slice(view.keys()[0])[index]

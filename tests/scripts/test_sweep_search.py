@@ -294,7 +294,7 @@ def test_an_error_that_starts_like_a_formula_stays_text():
         {"vary": {"last": []}},
         {"trials": 3},
         {"metrics": "loss"},
-        {"export": "best.safetensors"},
+        {"baseline": "@last:9"},
     ],
 )
 def test_wrong_use_shows_before_any_evaluation(view, options):
@@ -332,3 +332,46 @@ def test_the_printed_command_gives_a_merge_whose_base_is_a_position():
 def test_a_search_over_alpha_finds_the_optimum(view):
     results = avgfs.sweep(view.at(pick=[0, 1]), None, distance, vary={"alpha": "0..1"}, trials=25)
     assert results[0].varied["alpha"] == pytest.approx(1 / 9, abs=0.02)
+
+
+def test_a_saved_score_follows_the_settings_and_helpers_of_its_function(view):
+    def saved(function):
+        return avgfs.sweep(view, ["@last:1"], function, results="r.tsv")[0].score
+
+    def scaled(factor):
+        return lambda candidate: factor * number(candidate)
+
+    def through(helper):
+        return lambda candidate: helper(candidate) + 1
+
+    def counting(_):
+        nonlocal count
+        count += 1
+        return count
+
+    count, module = 0, {"SPLIT": 1}
+    function = eval("lambda _: SPLIT", module)
+    assert [saved(each) for each in (scaled(1), scaled(3), through(scaled(1)), through(scaled(3)))] == [2, 6, 3, 7]
+    assert (saved(function), module.update(SPLIT=2), saved(function)) == (1, None, 2)
+    assert [saved(counting), saved(counting)] == [1, 1]
+
+
+@pytest.mark.parametrize(("returned", "says"), [((0.3, 88.0), "as a dict"), ({"eval_accuracy": 0.5}, "minimize=False")])
+def test_a_function_whose_result_would_be_misread_is_refused(view, returned, says):
+    with pytest.raises(avgfs.UsageError, match=says):
+        avgfs.sweep(view, ["@last:1"], lambda _: returned)
+
+
+def test_an_evaluation_that_ignores_its_view_exports_nothing(view):
+    with pytest.raises(avgfs.Refused, match="load_into"):
+        avgfs.sweep(view, ["@last:1", "@last:2"], lambda _: 1.5, export="best")
+    assert "same score" in sweep("--min", "--export=best", "run", "--", "echo", "1.5", status=1).stderr
+    assert not Path("best").exists()
+    avgfs.sweep(view, ["@last:1", "@last:1@weights:ramp"], distance, export="best")
+
+
+def test_a_quoted_command_a_source_as_baseline_and_a_file_as_export():
+    options = ("--min", "--json", "--baseline=run/checkpoint-200", "--export=best.safetensors", "--last=2")
+    report = json.loads(sweep(*options, "run", "--vary=weights=ema:0.5,1", "--", "./score.sh {} | cat").stdout)
+    assert (report["winner"], report["baseline"]) == ("@weights:ema:1", "@steps:200")
+    assert load_file("best.safetensors")["w"] == 3.75

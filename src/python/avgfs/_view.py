@@ -106,8 +106,17 @@ class View:
             # The run has gone on.
             handle = self._making.repeat([f"max-step={newest}"])
         if not self._has_sources_of(handle):
-            raise Refused("the sources have changed since the parent process opened them", "source-changed")
+            raise Refused("the sources have changed since the view was opened", "source-changed")
         return handle
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, as in a spawned DataLoader worker, opens the sources again."""
+        self._live()
+        return {**vars(self), "_handle": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._handle = self._reopen()
 
     def close(self) -> None:
         """Lets go of the sources. Tensors, and the views that at() gave, stay usable."""

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import inspect
 import json
 import os
+import re
 import traceback
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,7 @@ from .._errors import Refused, UsageError
 from .._view import View
 from .candidates import Range, name_of, parse_values
 from .errors import Failure, Misuse, Refusal
+from .identity import describe
 from .ledger import Ledger
 from .library import Derived
 from .metrics import Goal, Metrics, flatten, parse_goals, plain
@@ -31,26 +31,9 @@ from .views import as_name
 Named = Union[str, Mapping[str, Any]]
 PathName = Union[str, "os.PathLike[str]"]
 ADVICE = 'Say which one ranks, as in metrics="NAME:min".'
-
-
-def describe(function: Callable[..., Any]) -> list[str]:
-    """Its name and its code. What it reads from elsewhere, such as the data, cannot be known."""
-    inner = inspect.unwrap(getattr(function, "func", function))
-    inner = inner if inspect.isroutine(inner) else type(inner).__call__
-    code = getattr(inner, "__code__", None)
-    try:
-        text = inspect.getsource(inner)
-    except (OSError, TypeError):
-        text = ""
-    # Two lambdas may share a line, and one function may be bound to other settings.
-    bound = [*getattr(function, "args", ()), *getattr(function, "keywords", {}).values()]
-    bound += [*(getattr(inner, "__defaults__", None) or ()), *(code.co_consts + code.co_names if code else ())]
-    # Enclosed numbers are mostly counters, which differ from run to run.
-    for cell in getattr(inner, "__closure__", None) or ():
-        with contextlib.suppress(ValueError):
-            bound += [cell.cell_contents] if isinstance(cell.cell_contents, (str, Path)) else []
-    settings = repr([value for value in bound if isinstance(value, (str, int, float, Path))])
-    return [getattr(inner, "__qualname__", ""), hashlib.sha256((text + settings).encode()).hexdigest()]
+MORE_IS_BETTER = re.compile(r"(?<![a-z])(?:acc(?:uracy)?|f1|auc|auroc|bleu|rouge\w*|precision|recall|reward)(?![a-z])")
+# A longer tuple is taken for examples.
+MOST_RETURNED_VALUES = 8
 
 
 @dataclass
@@ -58,19 +41,31 @@ class Function:
     views: Derived
     function: Callable[[View], Any]
     role: str
+    has_direction: bool = True
     first_exception: Exception | None = None
 
     def __post_init__(self) -> None:
-        self.identity = json.dumps([self.role, *describe(self.function), os.getcwd()]).encode()
+        self.identity = json.dumps([self.role, describe(self.function), os.getcwd()]).encode()
 
     def __call__(self, view: str) -> Metrics:
         try:
-            return flatten(self.function(self.views.view(view)))
+            returned = self.function(self.views.view(view))
         except Exception as exception:
             # Its frames may hold the very tensors that used up the memory.
             traceback.clear_frames(exception.__traceback__)
             self.first_exception = self.first_exception or exception
             raise Failure(f"{type(exception).__name__}: {exception}") from None
+        if isinstance(returned, tuple) and 1 < len(returned) <= MOST_RETURNED_VALUES:
+            if not hasattr(returned, "_asdict"):
+                raise Misuse(
+                    f"{self.role} returned a tuple of {len(returned)} values\n"
+                    'Return metrics as a dict, such as {"loss": loss, "acc": acc}, and examples as a list.'
+                )
+            returned = returned._asdict()
+        metrics = flatten(returned)
+        if not self.has_direction and len(metrics) == 1 and MORE_IS_BETTER.search(min(metrics).lower()):
+            raise Misuse(f"the lowest {min(metrics)} would win\nSay which is better: minimize=False, or minimize=True.")
+        return metrics
 
 
 def name(candidate: Named) -> str:
@@ -89,7 +84,7 @@ def sweep(
     view: View,
     candidates: Iterable[Named] | None,
     score: Callable[[View], Any],
-    minimize: bool = True,
+    minimize: bool | None = None,
     greedy: bool = False,
     *,
     metrics: str | Sequence[str] | Mapping[str, str] = (),
@@ -105,12 +100,14 @@ def sweep(
     force: bool = False,
     progress: bool = True,
 ) -> Ranking:
-    """Calls score with the view of each candidate, and returns the results, best first.
+    """Calls score with the view of each candidate, and returns the results, best first: by default, the lowest.
 
     score returns a number, one number for each example, or a dict of these. If it raises, that candidate fails and the
     sweep goes on. With candidates=None and nothing else to try, the default list is tried. The keywords are the options
     of avgfs-sweep(1), as in metrics=["loss:min"] and vary={"last": [2, 4], "weights": "ema:0.5..0.99"}.
     """
+    if not isinstance(view, View):
+        raise UsageError(f"sweep takes a view, as avgfs.open gives it, not {view!r}")
     if isinstance(metrics, Mapping):
         metrics = [f"{metric}:{direction}" for metric, direction in metrics.items()]
     try:
@@ -125,13 +122,15 @@ def sweep(
             seed=seed,
         )
         plan.check()
-        goals = parse_goals([metrics] if isinstance(metrics, str) else metrics) or [Goal(None, minimize)]
+        goals = parse_goals([metrics] if isinstance(metrics, str) else metrics) or [
+            Goal(None, minimize is None or minimize)
+        ]
         if export:
             check_destination(Path(export))
         if html:
             check_page(Path(html))
         views = Derived(view)
-        function = Function(views, score, "score")
+        function = Function(views, score, "score", has_direction=minimize is not None or bool(metrics))
         ledger = Ledger(Path(results) if results else None)
         search = Search(Scoring(views, function, goals, ledger, ADVICE, shows_progress=progress), plan)
         search.run()
@@ -140,6 +139,11 @@ def sweep(
             raise Refused(
                 f"no candidate got a score; {ranking[0].view}: {ranking[0].error}"
             ) from function.first_exception
+        if ranking.is_level():
+            doubt = "every view has the same score; does the function call load_into?"
+            if export:
+                raise Refusal(f"{doubt}\nNothing is exported. To keep one anyway, use its export().")
+            warnings.warn(doubt, stacklevel=2)
         if confirm:
             search.confirm(ranking, Function(views, confirm, "confirm"))
         if html:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import re
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -90,7 +91,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--results", type=Path, metavar="FILE", help="save scores in this TSV file, and resume from it")
     add("--json", action="store_true", help="print the ranking as JSON")
     add("--html", type=Path, metavar="FILE", help="also write it as a web page")
-    add("--export", type=Path, metavar="DEST", help="export the winner to this folder, with a model card")
+    add("--export", type=Path, metavar="DEST", help="export the winner to a file, or a folder with a model card")
     add("--force", action="store_true", help="let --export replace an earlier export")
 
     add = parser.add_argument_group("running").add_argument
@@ -106,6 +107,9 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     add_view_options(parser)
     args = parser.parse_intermixed_args(words[:split])
     args.command = words[split + 1 :]
+    if len(args.command) == 1 and " " in args.command[0] and not shutil.which(args.command[0]):
+        # In quotes, as --confirm takes it.
+        args.command = args.command[0]
     try:
         if not args.command:
             raise Misuse("expected -- and the evaluation command")

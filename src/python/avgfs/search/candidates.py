@@ -67,6 +67,10 @@ def parse_values(text: str) -> Range | list[Setting]:
     values = [value.strip() for value in text.split(",")]
     if ".." in text or not all(values):
         raise Misuse(f"expected values as A,B,C or a range as LOW..HIGH, not {text}")
+    # As in a range, ema:0.5,0.9 names its schedule once.
+    for index, value in enumerate(values[1:]):
+        if ":" in values[index] and NUMBER.fullmatch(value):
+            values[index + 1] = f"{values[index].rpartition(':')[0]}:{value}"
     return list(map(as_setting, values))
 
 

@@ -116,7 +116,7 @@ class Sweep:
         sentences = [printable(sentence) for _, sentence in findings(ranking)]
         if sentences:
             print("", *sentences, sep="\n", file=sys.stderr if self.args.json else sys.stdout, flush=True)
-        if len(ranking.scored) > 2 and len({result.score for result in ranking.scored}) == 1:
+        if ranking.is_level():
             say("every view has the same score; does the command load {} or $AVGFS_VIEW?")
 
     def offer_export(self, winner: Result) -> None:
@@ -150,6 +150,8 @@ class Sweep:
         elif ranking.winner:
             self.offer_export(ranking.winner)
             ranking.check_confirmed()
+            if args.export and ranking.is_level() and not args.follow:
+                raise Refusal("nothing is exported, since no view won; without --export, the last line keeps the first")
             if args.export:
                 if args.confirm or not self.has_exported:
                     self.export(ranking)

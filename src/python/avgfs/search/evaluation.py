@@ -26,7 +26,7 @@ OUT = "{out}"
 
 def read_text(file: IO[bytes]) -> str:
     file.seek(0)
-    return output.COLOUR.sub("", file.read().decode(errors="replace"))
+    return output.COLOUR.sub("", file.read().decode(errors="replace")).replace("\N{MINUS SIGN}", "-")
 
 
 def capture(words: list[str], path: Path) -> tuple[int, str, str]:
@@ -89,7 +89,9 @@ class Command:
                     return {name: found[name] for name in choose(found, self.goals)}
                 # A view's name holds numbers too.
                 texts = [text.replace(str(path), "VIEW") for text in (out, err)]
-                return output.from_pattern(self.pattern, *texts) if self.pattern else output.from_output(texts[0])
+                if self.pattern:
+                    return output.from_pattern(self.pattern, *texts)
+                return output.from_output(texts[0], [goal.name for goal in self.goals if goal.name])
             except Failure as failure:
                 failure.args = ("\n".join([str(failure), *out.splitlines()[-3:], *err.splitlines()[-8:]]),)
                 raise

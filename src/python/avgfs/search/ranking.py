@@ -36,9 +36,11 @@ class Result:
     # One for each goal.
     values: list[Value] = field(default_factory=list, repr=False)
     recipe: bytes = field(default=b"", repr=False)
+    # In the results file. Two names of one average share it.
+    key: str = field(default="", repr=False)
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("values", "recipe")}
+        return {name: value for name, value in vars(self).items() if name not in ("values", "recipe", "key")}
 
 
 def paired_error(first: Value, second: Value) -> float | None:
@@ -86,6 +88,11 @@ class Ranking(list[Result]):
         if self.baseline and self.baseline.values:
             result.gain = self.goals[0].sign * (mean(self.baseline.values[0]) - mean(own)) + 0.0
             result.gain_standard_error = paired_error(own, self.baseline.values[0])
+
+    def is_level(self) -> bool:
+        """Different averages seldom score exactly alike, unless the evaluation ignores them."""
+        are_alike = all(result.values == self.scored[0].values for result in self.scored)
+        return are_alike and len({result.key for result in self.scored}) > 1
 
     def check_confirmed(self) -> None:
         for result in self.confirmation or []:

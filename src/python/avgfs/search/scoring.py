@@ -77,7 +77,7 @@ class Scoring:
         key, began = "", time.monotonic()
         try:
             with self.views.hold(result.view) as result.recipe:
-                key = key_of(self.evaluation.identity, result.recipe, self.views.options)
+                key = result.key = key_of(self.evaluation.identity, result.recipe, self.views.options)
                 known = self.saved(key, result.recipe)
                 if not known and not self.may_run:
                     raise Failure("it has no saved score")
@@ -98,7 +98,8 @@ class Scoring:
                 self.ledger.add(result.view, None, result.error, key, {})
             return "failed: " + str(failure).replace("\n", "\n    ")
         self.ledger.add(result.view, result.score, "", key, metrics)
-        return f"{result.score:.8g} ({'known' if known else f'{time.monotonic() - began:.1f} s'})"
+        examples = f", the mean of {extent(result.values[0])}" if isinstance(result.values[0], list) else ""
+        return f"{result.score:.8g} ({'known' if known else f'{time.monotonic() - began:.1f} s'}){examples}"
 
     def losses(self, candidate: Candidate) -> list[float]:
         if candidate.view not in self.results:

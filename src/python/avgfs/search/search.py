@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import difflib
 import math
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from .candidates import Candidate, Pool, Range, grid
-from .errors import Misuse
+from .errors import Failure, Misuse
 from .ranking import Ranking, Setting
 from .scoring import Evaluation, Scoring
 from .trials import Trials
@@ -34,7 +36,7 @@ class Plan:
 
     def check(self) -> None:
         if self.trials is None and any(isinstance(values, Range) for values in self.vary.values()):
-            raise Misuse("a range needs a number of trials")
+            raise Misuse("a range needs a number of trials, such as --trials 20 (in Python, trials=20)")
         if self.trials is not None and (self.trials < 1 or not self.vary):
             raise Misuse("trials need a number from 1 up, and an option to vary")
         if not all(self.vary.values()):
@@ -53,7 +55,23 @@ class Search:
         self.baseline = plan.baseline
         for name in plan.vary:
             if name not in self.views.options:
-                raise Misuse(f"cannot vary {name}: views have no such option")
+                hints = [f"; did you mean {near}?" for near in difflib.get_close_matches(name, self.views.options, 1)]
+                raise Misuse(f"cannot vary {name}: views have no such option{''.join(hints)}")
+        if plan.baseline and not plan.follow:
+            self.baseline = self.find_baseline(plan.baseline)
+
+    def find_baseline(self, name: str) -> str:
+        """A view, or the path of one source. Without it a sweep cannot answer what it was asked."""
+        try:
+            with self.views.hold(name):
+                return name
+        except Failure as failure:
+            for position, path in self.pool.paths.items():
+                if os.path.realpath(path) == os.path.realpath(name[1:]):
+                    return self.pool.subset([position])
+            raise Misuse(
+                f"the baseline {name} is no view: {failure}\nName one such as @last:1, or one of the sources."
+            ) from None
 
     @cached_property
     def pool(self) -> Pool:
@@ -75,8 +93,8 @@ class Search:
         plan = self.plan
         is_default = not (plan.views or plan.vary or plan.greedy or plan.leave_one_out)
         compared = self.pool.default_list() if is_default else self.pool.leave_one_out() if plan.leave_one_out else []
-        self.baseline = plan.baseline or (compared[0].view if compared else None)
-        first = [Candidate(plan.baseline)] if plan.baseline else []
+        first = [Candidate(self.baseline)] if self.baseline else []
+        self.baseline = self.baseline or (compared[0].view if compared else None)
         return [*first, *compared, *(self.singles() if plan.greedy else []), *self.listed()]
 
     def stir(self) -> None:

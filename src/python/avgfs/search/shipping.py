@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from .._scripts import FILE_SUFFIXES, RECIPE_SUFFIX, find_avgfs
-from .errors import Misuse, Refusal
+from .errors import Refusal
 from .metrics import mean
 from .ranking import Ranking, Result
 
@@ -20,11 +20,9 @@ def recipe_beside(destination: Path) -> Path:
 
 def check_destination(destination: Path) -> None:
     """What can be told before hours of evaluation."""
-    if destination.suffix.lower() in FILE_SUFFIXES:
-        raise Misuse(f"the winner is exported to a folder, which holds its model card, but {destination} names a file")
     is_free = not os.path.lexists(destination) or (destination.is_dir() and not os.listdir(destination))
     if not is_free and not recipe_beside(destination).exists():
-        raise Refusal(f"{destination} exists, and is not an earlier export; name a new folder")
+        raise Refusal(f"{destination} exists, and is not an earlier export; name a new one")
 
 
 def card_scores(ranking: Ranking, chosen: str, data: str) -> dict[str, float]:
@@ -53,7 +51,9 @@ def export_winner(ranking: Ranking, destination: Path, force: bool) -> None:
         recipe.write_bytes(ranking.winner.recipe)
         scores.write_text(json.dumps(card_scores(ranking, ranking.winner.view, "the data that chose it")))
         flags = ["--force"] if force or is_exported(ranking.winner, destination) else []
-        command = [find_avgfs(), "export", "-q", "--card", f"--scores={scores}", *flags, str(recipe)]
+        if destination.suffix.lower() not in FILE_SUFFIXES:
+            flags += ["--card", f"--scores={scores}"]
+        command = [find_avgfs(), "export", "-q", *flags, str(recipe)]
         done = subprocess.run([*command, os.path.abspath(destination)], stderr=subprocess.PIPE, text=True)
     if done.returncode:
         raise Refusal(done.stderr.strip().removeprefix("avgfs: "))
