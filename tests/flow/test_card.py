@@ -116,3 +116,17 @@ def test_a_merge_names_its_method_and_base(tmp_path):
         assert "method: ties" in card.text and "| `two` |  | 3 |" in card.text and "|  | base |" in card.text
         run("export", "--sources-in=here", f"{name}-ties/avgfs-recipe.json", f"{name}-again")
         assert load_file(f"{name}-again/model.safetensors")["w"] == 1 + (1 + 3 * 4) / 4
+
+
+def test_local_paths_in_prose_and_yaml_are_shortened_and_other_slashes_stay(tmp_path):
+    kept = "POST /v1/chat, a/data/b, https://data.org/data/x, [docs](/docs/a), / and /data.\r\n"
+    prose = "From [{0}base](https://huggingface.co/{0}base), on `{1}set.txt` and {1}texts/.\r\n" + kept
+    settings = 'base: {0}base\nfiles: ["{1}a.txt", {1}b.txt]\nout: {1}runs/${{name}}\n'
+    folders = (f"{tmp_path}/", "/scratch2/me/")
+    source = write("one", 1, prose.format(*folders))
+    (source / "hparams.yaml").write_text(settings.format(*folders))
+    run("export", "--card", source, "best")
+    assert prose.format("", "").encode() in contents("best")["README.md"]
+    assert contents("best")["hparams.yaml"].decode() == settings.format("", "")
+    run("export", source, "plain")
+    assert contents("plain")["hparams.yaml"] == contents("one")["hparams.yaml"]

@@ -10,6 +10,8 @@
 #define README "README.md"
 #define SECTION_START "<!-- avgfs: start -->\n"
 #define SECTION_END "<!-- avgfs: end -->\n"
+#define USUAL_ROOTS \
+    "home* Users root tmp mnt media data* scratch* work* fsx* lustre* gpfs* nfs* raid* content kaggle opt"
 enum { DEEPEST_SETTING = 8 };
 
 /* Inside backticks all is text, but for a backtick and a table's bar. */
@@ -71,6 +73,39 @@ static void add_section(Text *text, const View *view, const PortablePaths *paths
                 has_local ? ", from a FOLDER that holds the sources" : "", has_local ? "--sources-in FOLDER " : "");
 }
 
+/* In free text, "/v1/chat" is no file. So a path must start where the template's does, or where models often lie. */
+static bool is_local_path(const View *view, Arena *arena, const char *path) {
+    size_t length = 1 + strcspn(path + 1, "/");
+    return path[length] && (!strncmp(path, view->plan.template->path, length + 1) ||
+                            string_matches(arena_substring(arena, path + 1, length - 1), USUAL_ROOTS));
+}
+
+const char *card_shorten_text(const View *view, Arena *arena, const char *original) {
+    Text text = {.arena = arena};
+    const char *copied = original;
+    for (const char *at = original; (at = strchr(at, '/'));) {
+        /* A generated card links to its base by putting the hub's address before the path. */
+        at += at[1] == '/' && at - original >= 3 && string_starts(at - 3, ".co");
+        if (at > original && !strchr(" \t\r\n\"'`([<=,*|/", at[-1])) {
+            at += strspn(at, "/");
+            continue;
+        }
+        size_t whole = strcspn(at, " \t\r\n\"'`()[]<>{},;:*|$"), length = whole;
+        while (length > 1 && strchr("/.", at[length - 1]))
+            length--;
+        const char *found = arena_substring(arena, at, length);
+        if (is_local_path(view, arena, found)) {
+            PortablePath path = portable_path(arena, path_absolute(arena, found));
+            text_append(&text, copied, (size_t)(at - copied));
+            text_add(&text, path.hub_id ? path.hub_id : path.name);
+            copied = at + length;
+        }
+        at += whole;
+    }
+    text_add(&text, copied);
+    return text_string(&text);
+}
+
 static Error *read_own_readme(const View *view, Reading *reading, Arena *arena, const char **readme) {
     const Catalog *catalogs[] = {view->plan.template, view->setting.assets};
     *readme = "";
@@ -116,7 +151,7 @@ Error *card_add_files(View *view, Reading *reading) {
     }
     TRY(read_own_readme(view, reading, arena, &readme));
     TRY_IN(front_matter_extend(&text, readme, hub_ids, (Strings){&tag, 1, 1}, &body), "the template's " README);
-    add_body(&text, body);
+    add_body(&text, card_shorten_text(view, arena, body));
     add_section(&text, view, &paths);
     return tree_add_text(view->files.tree, README, text.data, text.length);
 }

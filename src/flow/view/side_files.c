@@ -90,11 +90,18 @@ static Error *add_file(View *view, Reading *reading, Tree *tree, const char *pat
     bool may_rename = options->format || options->shard_size || options_has(options, OPTION_ASSETS);
     bool is_edited = string_equal(path_base(path), "config.json") && (dtype || unties || may_rename);
     bool is_shortened = view->setting.card && string_matches(path_base(path), "*config.json model_index.json");
-    if (!is_edited && !is_shortened)
+    bool is_yaml = view->setting.card && string_matches(path_base(path), "*.yaml *.yml");
+    if (!is_edited && !is_shortened && !is_yaml)
         return tree_add_copy(tree, path, bytes);
     AUTO(arena) Arena *scratch = arena_new();
     char *text;
     TRY(bytes_load(scratch, bytes, reading, MAX_JSON_BYTES, &text));
+    if (is_yaml) {
+        if (strlen(text) != bytes->size)
+            return tree_add_copy(tree, path, bytes);
+        const char *shortened = card_shorten_text(view, scratch, text);
+        return tree_add_text(tree, path, shortened, strlen(shortened));
+    }
     Span config = {text, bytes->size};
     if (is_shortened)
         TRY_IN(card_shorten_paths(scratch, &config), "%s", bytes->name);

@@ -63,6 +63,8 @@ void describe_method(const Recipe *recipe, Text *text);
 MUST_USE Error *card_add_files(View *view, Reading *reading);
 /* Replaces the absolute paths in a file of JSON settings. */
 MUST_USE Error *card_shorten_paths(Arena *arena, Span *settings);
+/* The same for prose or YAML. */
+const char *card_shorten_text(const View *view, Arena *arena, const char *original);
 /* Applies the option non-finite to the plan's mixes, and lets their errors name the tensor and the source. */
 void view_watch_mixes(View *view);
 const MixWitness *view_witness(View *view);

@@ -117,7 +117,7 @@ def from_output(output: str, names: Collection[str] = ()) -> Metrics:
     text = WRAPPED.sub(lambda found: " ".join(found[1].split()), output)
     lines = [line for line in (ASIDE.sub("", line) for line in text.splitlines()) if line.strip()]
     numbered = [line for line in lines if NUMBER.search(line)]
-    telling = [line for line in lines if NUMBER.search(line) or line.strip() in ("}", "]")]
+    telling = [line for line in lines if NUMBER.search(line) or not set(line).isdisjoint("{}[]")]
     literal = (final_literal(lines) if lines else {}) or (final_literal(telling) if telling else {})
     if not literal and not numbered:
         raise Failure("it printed no number to standard output")
