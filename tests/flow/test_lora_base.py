@@ -179,6 +179,27 @@ def test_transformers_loads_what_merge_and_unload_gives(tmp_path, make, targets)
     assert_close(state, merged(adapter, make))
 
 
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("saved", [["lm_head"], ["lm_head", "embed_tokens"]])
+@pytest.mark.parametrize("file", [MODEL, "pytorch_model.bin"])
+def test_an_adapter_with_a_head_of_its_own_unties_the_base(tmp_path, saved, file):
+    def make():
+        return tiny_model(0, tied=True)
+
+    make().save_pretrained(base := tmp_path / "base")
+    if file != MODEL:
+        (base / MODEL).unlink()
+        torch.save(make().state_dict(), base / file)
+    one = save_peft(tmp_path / "one", 1, make=make, target_modules=["q_proj"], modules_to_save=saved)
+    two = save_peft(tmp_path / "two", 2, make=make, target_modules=["v_proj"])
+    first, second = merged(one, make), merged(two, make)
+    mean = {name: (first[name] + second[name]) / 2 for name in first}
+    for args, expected in [([one], first), (["--template=0", one], first), (["--template=1", one, two], mean)]:
+        run("export", "--force", "--base", base, *args, tmp_path / "out")
+        assert json.loads((tmp_path / "out/config.json").read_text())["tie_word_embeddings"] is False
+        assert_close(from_pretrained(tmp_path / "out").double().state_dict(), expected)
+
+
 def test_a_base_saved_without_its_prefix_or_quantised(tmp_path, shown, refused):
     (path,) = save_states(tmp_path, [state := kohya_state(1, 2, None, {"transformer.h.0.fc": (4, 6)})])
     codes = torch.randn(4, 6).to(torch.float8_e4m3fn)
@@ -202,10 +223,10 @@ def test_what_cannot_be_exact_is_refused_by_name(tmp_path, network, refused):
     turned = write_folder(tmp_path / "turned", state | {"v.weight": state["v.weight"].T.contiguous()})
     check("[6, 5] in the base", "[5, 2] by [2, 6]", base=turned)
     torch.save(state | {"twin.weight": state["q.weight"]}, tmp_path / "tied.pt")
-    check("ties", "q.weight", base=tmp_path / "tied.pt")
+    check("ties", "base_model.model.q", base=tmp_path / "tied.pt")
     tiny_model(0, tied=True).save_pretrained(tmp_path / "llama")
     for target in ("embed_tokens", "lm_head"):
-        check(target, base=tmp_path / "llama", make=lambda: tiny_model(0, tied=True), target_modules=[target])
+        check(target, "ties", base=tmp_path / "llama", make=lambda: tiny_model(0, tied=True), target_modules=[target])
 
 
 def test_an_adapter_as_the_template_brings_its_files_and_what_is_kept(tmp_path, network, mount):

@@ -155,5 +155,7 @@ Placements adapter_place(Arena *arena, const Adapter *adapter, const BaseNames *
     }
     FOR_EACH (product, products)
         VEC_PUSH(arena, &all, *product);
+    FOR_EACH (part, all)
+        part->is_head = string_matches(without_peft_wrappers(arena, part->name), "lm_head " HEAD_NAME);
     return all;
 }

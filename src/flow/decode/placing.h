@@ -4,6 +4,8 @@
 #include "flow/decode/adapter.h"
 #include "flow/decode/base_names.h"
 
+#define HEAD_NAME "lm_head.weight"
+
 typedef enum {
     PART_PRODUCT,    /* a module's, added to the tensor */
     PART_WHOLE,      /* stands for the tensor */
@@ -27,6 +29,7 @@ typedef struct {
     const Model *model; /* the base's, as is the next; NULL if it is absent */
     const Entry *target;
     bool is_transposed;
+    bool is_head; /* of a language model, which a base that ties it may not store */
 } Placement;
 typedef VEC(Placement) Placements;
 

@@ -10,8 +10,10 @@ typedef struct {
     size_t base, source;
     const Kernel *kernel;
     const BaseNames *names;
-    Map tied; /* by the address of each entry of the base that is tied to another */
+    Map tied;                   /* by the address of each entry of the base that is tied to another */
+    const BasePlace *embedding; /* of a language model whose config ties its head to it; else NULL */
     Catalog *copy;
+    bool unties; /* the adapter at hand has a head of its own */
 } Applier;
 
 static void note_tied(Applier *applier, const Entry *entry) {
@@ -37,6 +39,22 @@ static void find_tied(Applier *applier, const Model *model) {
     }
 }
 
+/* Only the usual decoders: in others, such as T5, the tie changes what the model computes too. */
+static const BasePlace *find_tied_embedding(const Applier *applier) {
+    static const char *const names[] = {"model.embed_tokens.weight", "transformer.wte.weight"};
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        const BasePlace *place = base_names_find(applier->names, NULL, names[i]);
+        if (place && string_equal(place->entry->name, names[i]) && !*place->model->folder &&
+            read_model_config(applier->planner, applier->base, "").ties_embeddings)
+            return place;
+    }
+    return NULL;
+}
+
+static bool is_untied(const Applier *applier, const Placement *part) {
+    return applier->unties && part->kind == PART_WHOLE && (part->is_head || part->target == applier->embedding->entry);
+}
+
 static void refuse(const Applier *applier, const char *heading, const char *subject, const char *fact,
                    const char *advice) {
     Planner *planner = applier->planner;
@@ -56,7 +74,12 @@ static const char *describe_shapes(Arena *arena, const Placement *part) {
 #define MERGE_IT "Merge the adapter with the library that trained it, and give the merged model as the source."
 
 static bool check_part(const Applier *applier, const Placement *part) {
-    if (part->fit == FIT_ABSENT)
+    bool is_tied_head = part->fit == FIT_ABSENT && part->is_head && applier->embedding;
+    if (is_tied_head || (part->fit == FIT_GOOD && !is_untied(applier, part) &&
+                         map_get_bytes(&applier->tied, &part->target, sizeof(Entry *))))
+        refuse(applier, "The base ties these tensors to another, which would change with them", part->name, "adapted",
+               "Save the base with its head untied (tie_word_embeddings false), and give that as --base.");
+    else if (part->fit == FIT_ABSENT)
         refuse(applier, "The base has no tensor, or more than one, for these parts of an adapter", part->name,
                "present",
                "Give as --base the model that the adapter was trained on, with its head and under the same names. To "
@@ -73,27 +96,62 @@ static bool check_part(const Applier *applier, const Placement *part) {
                "The adapter's fan_in_fan_out cannot hold for all its modules, and these square ones may be "
                "stored either way round",
                part->name, "present", MERGE_IT);
-    else if (map_get_bytes(&applier->tied, &part->target, sizeof(Entry *)))
-        refuse(applier, "The base ties these tensors to another, which would change with them", part->target->name,
-               "adapted", "Save the base with its head untied (tie_word_embeddings false), and give that as --base.");
     else
         return true;
     return false;
 }
 
-/* The copy's entry in place of one of the base's. */
-static Entry *own_entry(const Applier *applier, const Placement *part) {
+/* The copy's model in place of one of the base's. */
+static Model *own_model(const Applier *applier, const Model *original) {
     const Catalog *base = applier->planner->catalogs[applier->base];
     size_t position = 0;
-    while (base->models.items[position] != part->model)
+    while (base->models.items[position] != original)
         position++;
     Model *model = applier->copy->models.items[position];
-    if (model == part->model) {
+    if (model == original) {
         model = revise_model(applier->copy, position);
         model->entries.items =
             arena_copy(applier->copy->arena, model->entries.items, model->entries.count * sizeof(Entry));
+        model->entries.capacity = model->entries.count;
     }
-    return model->entries.items + (part->target - part->model->entries.items);
+    return model;
+}
+
+static Entry *own_entry(const Applier *applier, const Placement *part) {
+    return own_model(applier, part->model)->entries.items + (part->target - part->model->entries.items);
+}
+
+static bool lacks_head(const Applier *applier, const Placement *part) {
+    return part->fit == FIT_ABSENT && is_untied(applier, part);
+}
+
+/* The head that the base does not store is placed as its embedding would be. */
+static Error *add_head(const Applier *applier, const Placement *part) {
+    Placement like = *part;
+    like.target = applier->embedding->entry;
+    const Tensor *own = part->entry->tensor, *old = like.target->tensor;
+    like.fit = !is_float(old)                                        ? FIT_NOT_FLOAT
+               : own && is_float(own) && tensor_same_shape(own, old) ? FIT_GOOD
+                                                                     : FIT_OTHER_SHAPE;
+    if (!check_part(applier, &like))
+        return NULL;
+    Entry head = *like.target;
+    head.name = HEAD_NAME;
+    head.tensor = own;
+    head.shown_dtype = head.shown_dtype ? head.shown_dtype : old->dtype;
+    return catalog_add_entry(applier->copy, own_model(applier, applier->embedding->model), head);
+}
+
+/* PEFT trains a copy of a head in modules_to_save, so the adapted model no longer ties it. */
+static Error *untie_config(const Applier *applier) {
+    Planner *planner = applier->planner;
+    const SideFile *file = catalog_side_file(applier->copy, "config.json");
+    const cJSON *config;
+    Span text;
+    TRY(json_read(planner->scratch, file->bytes, planner->reading, &config, &text));
+    TRY(json_set_member(planner->scratch, text, TIES_SETTING, "false", &text));
+    revise_text(applier->copy, file, text);
+    return NULL;
 }
 
 static Error *apply_part(const Applier *applier, const Placement *part) {
@@ -128,14 +186,22 @@ static bool is_dropped(Planner *planner, const Placement *part) {
     return drops_up || drops_down || (part->target && planner_matches(planner, OPTION_DROP, part->target->name));
 }
 
-static Error *apply_adapter(const Applier *applier, const Adapter *adapter) {
+static Error *apply_adapter(Applier *applier, const Adapter *adapter) {
     Planner *planner = applier->planner;
     Placements parts = adapter_place(planner->scratch, adapter, applier->names);
+    applier->unties = false;
+    FOR_EACH (part, parts)
+        applier->unties |=
+            applier->embedding && part->is_head && part->kind == PART_WHOLE && !is_dropped(planner, part);
     FOR_EACH (part, parts) {
-        if (!is_dropped(planner, part) && check_part(applier, part))
+        if (is_dropped(planner, part))
+            continue;
+        if (lacks_head(applier, part))
+            TRY(add_head(applier, part));
+        else if (check_part(applier, part))
             TRY_IN(apply_part(applier, part), "%s: \"%s\"", planner_label(planner, applier->source), part->name);
     }
-    return NULL;
+    return applier->unties ? untie_config(applier) : NULL;
 }
 
 /* The adapter's own files, such as a tokenizer with a chat template, then take the place of the base's. */
@@ -182,6 +248,7 @@ static Error *prepare(Applier *applier) {
     applier->names = base_names_new(planner->scratch, base);
     FOR_EACH (model, base->models)
         find_tied(applier, *model);
+    applier->embedding = find_tied_embedding(applier);
     return kernel_choose(planner->options->cpu, &applier->kernel);
 }
 
