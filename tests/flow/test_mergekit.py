@@ -326,6 +326,7 @@ REFUSED = [
     (TIES.replace("model: code", "model: code+adapter"), 'line 10: "code+adapter" has the form model+adapter'),
     (TIES.replace("model: code", 'model: "code\\0x"'), "line 10, column 12: a text holds a NUL"),
     (TIES.replace("base_model: base", ""), 'line 1: ties needs a "base_model"'),
+    (TIES.replace("base_model: base", "base_model: ./base/"), 'line 4: "base" is the base_model "./base/" under'),
     (LINEAR + "tokenizer: {source: union}", 'line 4: the key "tokenizer" is not supported'),
     (LINEAR + "chat_template: auto", 'line 4: the key "chat_template" is not supported'),
     (LINEAR + "modules: {}", 'line 4: the key "modules" is not supported'),

@@ -139,6 +139,18 @@ static Error *locate(const MergeFile *file, const Search *search, const char *fo
     return NULL;
 }
 
+/* mergekit would count it as one more source, which was hardly meant. */
+static Error *check_base_is_no_source(const MergeFile *file, const Search *search) {
+    const char *base = disk_resolve(file->arena, search->base.path);
+    FOR_EACH (wanted, search->wanted) {
+        if (string_equal(disk_resolve(file->arena, wanted->path), base))
+            return REFUSE_LINE(line_of(file, wanted->as_written),
+                               "\"%s\" is the base_model \"%s\" under another name; write both alike",
+                               wanted->as_written, file->base);
+    }
+    return NULL;
+}
+
 /* Without a folder, the models are not looked for. */
 static Error *parse(Arena *arena, Span text, const char *folder, Search *search, Options *options) {
     MergeFile file = {.arena = arena, .options = options, .warnings = &search->warnings};
@@ -152,6 +164,8 @@ static Error *parse(Arena *arena, Span text, const char *folder, Search *search,
     if (!file.subtracts_base)
         return NULL;
     TRY(locate(&file, search, folder, file.base, &search->base));
+    if (folder)
+        TRY(check_base_is_no_source(&file, search));
     /* The option would take "@1" for a position. */
     if (*search->base.path == '@')
         search->base.path = path_join(arena, ".", search->base.path);
