@@ -31,7 +31,8 @@ def _positions(item: Any, length: int) -> range:
             raise IndexError("a slice's step must be positive")
         return positions
     # A tensor of one element passes for an integer, but as an index it keeps its axis, or is a mask.
-    if isinstance(item, (bool, list)) or getattr(item, "ndim", 0) or "bool" in str(getattr(item, "dtype", "")):
+    axes = getattr(item, "ndim", 0)
+    if axes or isinstance(item, (bool, list)) or "bool" in str(getattr(item, "dtype", "")):
         raise TypeError("a tensor is sliced by integers and slices")
     position = operator.index(item)
     if not -length <= position < length:

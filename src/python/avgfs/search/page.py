@@ -168,7 +168,7 @@ def check_page(path: Path) -> None:
             if file.read(len(START)).lower() not in (b"", START.encode()):
                 raise Refusal(f"{path} exists and is not a web page; name another file")
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise Refusal(f"cannot write {path}")
+        raise Refusal(f"cannot write {path}; name a file in a folder that exists and that you may write to")
 
 
 def write_page(path: Path, ranking: Ranking, subject: str, evaluation: str) -> None:
