@@ -26,13 +26,11 @@ enum {
     NEGATIVE = 0xe0
 };
 
-static Error *cut_short(void) {
-    return error_new("it is cut short");
-}
+#define CUT_SHORT "it is cut short"
 
 static Error *peek(Unpacker *unpacker, uint64_t offset, size_t length, const uint8_t **data) {
     if (!range_within(offset, length, unpacker->bytes->size))
-        return cut_short();
+        return error_new(CUT_SHORT);
     if (offset < unpacker->window_start || offset + length > unpacker->window_start + unpacker->window_length) {
         unpacker->window_start = offset;
         unpacker->window_length = min_u64(sizeof unpacker->window, unpacker->bytes->size - offset);
@@ -65,7 +63,7 @@ static Error *take_long_header(Unpacker *unpacker, uint64_t type, Packed *packed
 
 static Error *skip_body(Unpacker *unpacker, const Packed *packed) {
     if (!range_within(packed->body, packed->number, unpacker->bytes->size))
-        return cut_short();
+        return error_new(CUT_SHORT);
     unpacker->offset += packed->number;
     return NULL;
 }

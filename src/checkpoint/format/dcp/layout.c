@@ -96,7 +96,7 @@ static const Pickle *new_size(const Writer *writer, const uint64_t *numbers, uns
 
 static Error *copy_info(const Writer *writer, const DcpRecord *record, Pickle **info) {
     const Pickle *original = record->info;
-    if (!pickle_is(original, PICKLE_FOLDED)) {
+    if (!writer->template || !pickle_is(original, PICKLE_FOLDED)) {
         *info = pickle_copy(writer->scratch, original);
         return NULL;
     }
