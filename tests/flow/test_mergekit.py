@@ -303,6 +303,11 @@ def test_parameters_that_mergekit_ignores_are_warned_of(folder):
     assert "warning" not in plan(folder, TIES)
 
 
+def test_a_lone_weight_is_normalized_as_mergekit_does(export):
+    got = export("{merge_method: ties, base_model: base, models: [{model: math, parameters: {weight: 0.5}}]}")
+    assert_same(got, MATH)
+
+
 def with_method(method, parameters):
     return f"merge_method: {method}\nbase_model: base\n{PAIR}parameters: {{weight: 1, {parameters}}}"
 
@@ -310,6 +315,10 @@ def with_method(method, parameters):
 BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
 REFUSED = [
     (LINEAR + "dtyp: float16", 'line 4: unknown key "dtyp"'),
+    (LINEAR + "normalize: false", 'line 4: "normalize" is a parameter'),
+    (LINEAR + "random_seed: 0", "--seed"),
+    (f"```yaml\n{LINEAR}```", "Markdown"),
+    (TIES.replace("  ", "\xa0\xa0"), "no-break spaces"),
     (LINEAR + "merge_method: ties", 'line 4: the key "merge_method" is given twice, first on line 1'),
     (TIES.replace("weight: 0.7", "weight: 0.7\n      weight: 1"), 'line 13: the key "weight" is given twice'),
     (TIES.replace("lambda", "lamda"), 'line 19: unknown parameter "lamda"'),

@@ -201,6 +201,10 @@ def test_a_merge_leaves_no_variance_negative(tmp_path, export):
         ("--weights-for=*mlp*:1", 2, "1 values for 3"),
         ("--weights-for=mlp:1,2,3", 1, "match nothing"),
         ("--weights-for=*mlp*:0,0,0", 1, "sum to 0"),
+        ("--base BASE --weights=1,2,3,4", 2, "none for the base"),
+        ("--base BASE --scale=0,0.5,1", 2, "0~0.5~1"),
+        ("--lambda=2", 2, 'did you mean "scale"'),
+        ("--t=0.5", 2, 'did you mean "alpha"'),
         ("--template=base", 2, "there is none"),
         ("--base absent", 1, "the base"),
     ],
@@ -209,6 +213,19 @@ def test_refusals(files, args, status, words):
     assert (
         words in run("plan", *(files[0] if a == "BASE" else a for a in args.split()), *files[1:], status=status).stderr
     )
+
+
+@pytest.mark.parametrize("args", ["--weights=0.5", "--weights=0~1", "--weights-for=head*:-1 --method=ties"])
+def test_a_lone_weight_is_not_divided_away_unasked(files, args):
+    command = ["plan", "--base", files[0], *args.split(), files[1]]
+    assert "--no-normalize" in run(*command, status=2).stderr.splitlines()[-1]
+    for way in ("--no-normalize", "--normalize"):
+        run(*command, way)
+
+
+def test_a_method_may_be_spelled_as_in_mergekit(files):
+    recipes = [run("plan", "--json", "--method", name, "--base", *files).stdout for name in ("dare_ties", "dare-ties")]
+    assert recipes[0] == recipes[1]
 
 
 def test_values_by_position_are_refused_for_sources_out_of_order(tmp_path, files):

@@ -30,10 +30,7 @@ static Error *set_method(MergeFile *file) {
     /* It is the sum of one model, times its scale. */
     if (string_equal(file->method, "passthrough"))
         return set(file, OPTION_NORMALIZE, "false");
-    char *name = arena_string(file->arena, file->method);
-    for (char *joint; (joint = strchr(name, '_'));)
-        *joint = '-';
-    return set(file, OPTION_METHOD, name);
+    return set(file, OPTION_METHOD, file->method);
 }
 
 static Error *set_dtype(MergeFile *file, const char *key) {
@@ -151,10 +148,21 @@ static Error *check_base_is_no_source(const MergeFile *file, const Search *searc
     return NULL;
 }
 
+/* What comes along when a recipe is copied from a web page, and which the parser's message does not show. */
+static Error *explain_pasted(Error *error, Span text) {
+    static const char no_break_space[] = "\xC2\xA0", fence[] = "```";
+    if (error && memmem(text.start, text.length, no_break_space, strlen(no_break_space)))
+        return error_hint(error,
+                          "The file holds no-break spaces (U+00A0), which YAML takes for letters. Replace them.");
+    if (error && memmem(text.start, text.length, fence, strlen(fence)))
+        return error_hint(error, "The file holds Markdown's %s. Keep only the lines between those marks.", fence);
+    return error;
+}
+
 /* Without a folder, the models are not looked for. */
 static Error *parse(Arena *arena, Span text, const char *folder, Search *search, Options *options) {
     MergeFile file = {.arena = arena, .options = options, .warnings = &search->warnings};
-    TRY(translate(&file, text));
+    TRY(explain_pasted(translate(&file, text), text));
     search->is_final = true;
     FOR_EACH (model, file.sources) {
         Wanted wanted;

@@ -23,6 +23,8 @@ static const char *find_way_round(const char *key) {
         {"chat_template", "Save the template as chat_template.jinja, and give that file with --assets."},
         {"lora", "Export the adapted model first: avgfs export --base MODEL ADAPTER DEST"},
         {"residual_weight override_architecture", "Remove it."},
+        {"name embed_slerp", "Remove it: it changes no weight in mergekit either."},
+        {"random_seed", "Remove it. The option --seed chooses the random masks."},
     };
     for (size_t i = 0; i < COUNT_OF(unsupported); i++) {
         if (string_matches(key, unsupported[i].keys))
@@ -37,6 +39,11 @@ Error *mergekit_check_keys(const Document *map, uint32_t line, const char *what,
     FOR_EACH (member, map->members) {
         if (string_matches(member->key, known))
             continue;
+        if (mergekit_is_parameter(member->key) && string_matches("parameters", known))
+            return REFUSE_LINE(member->line,
+                               "\"%s\" is a parameter, and no key of %s\nIndent it under \"parameters\" to use it. "
+                               "mergekit ignores it here, so remove it for the same result.",
+                               member->key, what);
         const char *way = find_way_round(member->key);
         if (!way)
             return REFUSE_LINE(member->line, "unknown key \"%s\"\nThe keys of %s are: %s", member->key, what, known);

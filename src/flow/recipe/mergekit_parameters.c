@@ -61,6 +61,10 @@ static const Known *find_known(const char *name) {
     return NULL;
 }
 
+bool mergekit_is_parameter(const char *name) {
+    return find_known(name);
+}
+
 static Error *refuse_unknown(const MergeFile *file, const DocumentMember *member) {
     Text names = {.arena = file->arena};
     for (const Known *parameter = known; parameter < known + COUNT_OF(known); parameter++) {
@@ -111,7 +115,11 @@ static Error *set_flag(MergeFile *file, const Known *parameter) {
             return REFUSE_LINE(slice->line, "a \"%s\" that differs from slice to slice is not supported",
                                parameter->name);
     }
-    return first == usual ? NULL : options_set(file->arena, file->options, parameter->flag, first ? "true" : "false");
+    /* mergekit divides a lone model's weight by itself, which avgfs does only when told to. */
+    bool is_lone = parameter->flag == OPTION_NORMALIZE && file->subtracts_base && file->sources.count == 1;
+    if (first == usual && !is_lone)
+        return NULL;
+    return options_set(file->arena, file->options, parameter->flag, first ? "true" : "false");
 }
 
 /* One numeric parameter. A column is a place in the option's list: a source, or all of them at once. */

@@ -40,5 +40,7 @@ MUST_USE Error *mergekit_model_name(Arena *arena, const DocumentMember *member, 
 /* NULL if the model has no part in the slice. */
 const Share *mergekit_share(const Slice *slice, const char *model);
 
+bool mergekit_is_parameter(const char *name);
+
 MUST_USE Error *mergekit_read_models(MergeFile *file);
 MUST_USE Error *mergekit_set_parameters(MergeFile *file);

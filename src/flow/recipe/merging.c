@@ -65,6 +65,34 @@ static Error *inherit_divisor(Recipe *recipe, double sum) {
                                   "divide the weights by it instead");
 }
 
+static bool has_strength(const Gradients *weights) {
+    bool has = false;
+    FOR_EACH (weight, *weights) {
+        FOR_EACH (point, *weight)
+            has |= *point != weight->items[0] || (*point != 0 && *point != 1);
+    }
+    return has;
+}
+
+/* Whoever gives one adapter the weight 0.5 means half of it, but a lone weight would be divided by itself. */
+static Error *check_lone_weight(const Recipe *recipe) {
+    const Options *options = &recipe->options;
+    const Parameter *weights = &options->parameters[PARAMETER_WEIGHT];
+    if (!recipe->has_base || recipe_source_count(recipe) != 1 || !recipe->rule.normalizes ||
+        options_has(options, OPTION_NORMALIZE))
+        return NULL;
+    bool is_lost = has_strength(&weights->values);
+    FOR_EACH (rule, weights->rules)
+        is_lost |= has_strength(&rule->values);
+    if (!is_lost)
+        return NULL;
+    return command_hint(
+        error_usage("the method %s divides by the sum of the weights, so the weight of a lone source "
+                    "would have no effect\n--no-normalize multiplies its difference from the base by the weight.",
+                    recipe->method->name),
+        recipe->command, "--no-normalize");
+}
+
 Error *merging_settle(Arena *arena, Recipe *recipe) {
     const Options *options = &recipe->options;
     const Parameter *weights = &options->parameters[PARAMETER_WEIGHT];
@@ -86,6 +114,7 @@ Error *merging_settle(Arena *arena, Recipe *recipe) {
     if (!varies && recipe->rule.weighing != WEIGH_AS_GIVEN && fabs(sum) <= magnitude * 0x1p-50)
         return error_usage("the weights sum to 0, but the method %s divides them by their sum", recipe->method->name);
     TRY(inherit_divisor(recipe, sum));
+    TRY(check_lone_weight(recipe));
     recipe->divisor = 1;
     recipe->has_fixed_divisor = !recipe->is_merge && !recipe->rule.normalizes;
     return NULL;

@@ -39,13 +39,33 @@ static size_t find_nearest(const char *name, OptionId *nearest) {
     return least;
 }
 
+/* The option that does what mergekit calls by this name; or NULL. */
+static const char *find_counterpart(const char *name) {
+    static const char *const pairs[][2] = {
+        {"t", "alpha"},
+        {"lambda", "scale"},
+        {"select[-_]topk", "density"},
+        {"merge[-_]method", "method"},
+        {"base[-_]model", "base"},
+        {"out[-_]dtype", "dtype"},
+        {"random[-_]seed", "seed"},
+        {"layer[-_]range", "slice"},
+    };
+    for (size_t i = 0; i < COUNT_OF(pairs); i++) {
+        if (string_matches(name, pairs[i][0]))
+            return pairs[i][1];
+    }
+    return NULL;
+}
+
 Error *option_find(const char *name, OptionId *id) {
     *id = 0;
     if (find_nearest(name, id) == 0)
         return NULL;
     if (string_matches(name, "ema wsm ramp uniform"))
         return error_usage("unknown option \"%s\"; it is a value of \"weights\"", name);
-    return error_usage("unknown option \"%s\"; did you mean \"%s\"?", name, option_info(*id)->name);
+    const char *meant = find_counterpart(name);
+    return error_usage("unknown option \"%s\"; did you mean \"%s\"?", name, meant ? meant : option_info(*id)->name);
 }
 
 static Error *set_from_path(Arena *arena, char *item, Options *options) {

@@ -125,6 +125,14 @@ PARSER(parse_word) {
     return choice_index(row->info.argument, value) >= 0;
 }
 
+/* mergekit writes "dare_ties". */
+PARSER(parse_method) {
+    char *name = arena_string(arena, value);
+    for (char *joint; (joint = strchr(name, '_'));)
+        *joint = '-';
+    return parse_word(arena, row, name, options);
+}
+
 PARSER(parse_text) {
     return *value;
 }
@@ -379,7 +387,7 @@ static const Row rows[OPTION_COUNT] = {
         OPTION_REPEATS | OPTION_NAMES_FILE | OPTION_MOUNT_WIDE},
         parse_text, 0, "a folder"},
     [OPTION_METHOD] = {{"method", METHOD_NAMES, "linear (default), slerp, ties, dare-ties or another of avgfs-methods(7)", OPTION_MERGES},
-        parse_word, AT(method), NULL},
+        parse_method, AT(method), NULL},
     [OPTION_BASE] = {{"base", "SOURCE", "the model that the sources were trained from; in a path, its position",
         OPTION_MERGES},
         parse_base, 0, "a checkpoint"},

@@ -80,7 +80,9 @@ static Error *check_count(const Options *options, ParameterId id, OptionId optio
                            source_count);
     bool is_shared = id == PARAMETER_ALPHA || id == PARAMETER_SCALE || method_of(options)->rule.sieve == SIEVE_VARIANCE;
     if (is_shared && count != 1)
-        return error_usage("the option %s takes one value for all the sources here, not %zu", name, count);
+        return error_usage("the option %s takes one value for all the sources here, not %zu\n"
+                           "For a gradient over the layers, join the values with ~, as in 0~0.5~1.",
+                           name, count);
     if (count != source_count && (count != 1 || id == PARAMETER_WEIGHT))
         return error_usage("the option %s has %zu values for %zu selected sources; give one for each", name, count,
                            source_count);

@@ -140,8 +140,8 @@ Error *recipe_make(Arena *arena, const Selection *selection, const Options *opti
     TRY(merging_choose(recipe, selection));
     const Weighting *weighting = &options->weighting;
     if (weighting->kind == WEIGHTS_LIST && weighting->list.count != chosen.count)
-        return error_usage("there are %zu weights for %zu selected sources; give one for each", weighting->list.count,
-                           chosen.count);
+        return error_usage("there are %zu weights for %zu selected sources; give one for each%s", weighting->list.count,
+                           chosen.count, recipe->has_base ? ", and none for the base" : "");
     if (weighting->kind == WEIGHTS_LIST && (command || weighting->is_from_path))
         TRY(check_typed_order(arena, selection->set, &chosen, &options->parameters[PARAMETER_WEIGHT].values, command));
     if (parameters_depend_on_order(options) && (command || options->has_lists_from_path))
