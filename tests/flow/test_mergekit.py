@@ -308,6 +308,15 @@ def test_a_lone_weight_is_normalized_as_mergekit_does(export):
     assert_same(got, MATH)
 
 
+def test_a_filter_for_a_tied_head_is_explained(folder):
+    for name in ("math", "code"):
+        shutil.rmtree(folder / name)
+        save_llama(folder / name, {key: value for key, value in STATES[name].items() if key != HEAD})
+        configure(folder / name, tie_word_embeddings=True)
+    text = LINEAR.replace("weight: 1", "weight: [{filter: lm_head, value: 2}, {value: 1}]")
+    assert "ties its head" in plan(folder, text, status=1)
+
+
 def with_method(method, parameters):
     return f"merge_method: {method}\nbase_model: base\n{PAIR}parameters: {{weight: 1, {parameters}}}"
 

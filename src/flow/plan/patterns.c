@@ -42,6 +42,10 @@ bool planner_keeps_file(Planner *planner, const char *folder, const char *name) 
 }
 
 static const char *explain_miss(Planner *planner, const char *pattern) {
+    if (!fnmatch(pattern, "lm_head.weight", 0) &&
+        read_model_config(planner, planner->recipe->template, "").ties_embeddings)
+        return "This model ties its head to the embedding, and both go by the embedding's name. Leave out what names "
+               "the head.";
     const char *anywhere = arena_format(planner->scratch, "*%s*", pattern), *example = NULL;
     FOR_EACH (slot, planner->slots) {
         const Exposed *exposed = &(*slot)->exposed;

@@ -175,7 +175,7 @@ static Error *parse(Arena *arena, Span text, const char *folder, Search *search,
     if (folder)
         TRY(check_base_is_no_source(&file, search));
     /* The option would take "@1" for a position. */
-    if (*search->base.path == '@')
+    if (string_starts(search->base.path, "@"))
         search->base.path = path_join(arena, ".", search->base.path);
     return set(&file, OPTION_BASE, search->base.path);
 }
