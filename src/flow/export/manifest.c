@@ -1,5 +1,6 @@
 #include "core/base/cancellation.h"
 #include "core/base/disk.h"
+#include "core/io/filesystems.h"
 #include "flow/export/export.h"
 
 #include <errno.h>
@@ -21,7 +22,8 @@ typedef struct {
     Manifest *manifest;
     const Export *export;
     int staging;
-    gid_t group; /* that new files get */
+    bool reserves; /* blocks before writing them, which would cost network storage a flush */
+    gid_t group;   /* that new files get */
     uint64_t first_unit, end_unit;
     atomic_uint_fast64_t next_unit, bytes_done;
     _Atomic(Error *) error;
@@ -166,6 +168,9 @@ static Error *write_unit(Share *share, uint64_t unit) {
     if (writer.checksum_count)
         writer.crcs = share->manifest->crcs + item->first_crc + index;
 
+    /* Claimed blocks spare each write some work under the file's lock. If this fails, the write says what matters. */
+    if (share->reserves && item->size > UNIT_BYTES)
+        fallocate(file, 0, (off_t)start, (off_t)(end - start));
     Error *error = NULL;
     for (uint64_t offset = start; offset < end && !error; offset += READ_BYTES)
         error =
@@ -254,6 +259,7 @@ Error *manifest_write_share(Manifest *manifest, const Export *export, int stagin
                    .export = export,
                    .staging = staging,
                    .group = status.st_gid,
+                   .reserves = !manifest->is_temporary && storage_kind(staging) != STORAGE_REMOTE,
                    .first_unit = first_unit_of_part(manifest, export->part, part_count),
                    .end_unit = first_unit_of_part(manifest, export->part + 1, part_count)};
     atomic_store(&share.next_unit, share.first_unit);
