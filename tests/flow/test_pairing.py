@@ -193,6 +193,14 @@ def test_a_stored_copy_of_the_embedding_stays_tied(name):
     assert_same(export(*paths), {"wte.weight": average([first, second])})
 
 
+def test_a_head_that_the_template_ties_is_kept_only_with_its_embedding():
+    first, head, second, norm = torch.randn(4, 8, 4)
+    states = [{"wte.weight": first, "lm_head.weight": head, "x": norm}, {"wte.weight": second, "x": norm}]
+    paths = folders(states, UNTIED, TIED)
+    refusal("--keep", "lm_head*", *paths, says=["lm_head.weight", "Keep both"])
+    assert_same(export("--keep", "lm_head*", "--keep", "wte*", *paths), states[1])
+
+
 def test_a_further_head_is_not_taken_for_the_tied_one():
     first, head, second = torch.randn(3, 8, 4)
     paths = folders([{"wte.weight": first, "medusa.weight": head}, {"wte.weight": second}], TIED, TIED)

@@ -224,6 +224,22 @@ static bool is_stored_head(const Ties *ties, const Slot *slot) {
     return false;
 }
 
+/* A tensor that the template omits is left out by keep, and its loader would then tie it to an average. */
+static Error *check_kept_twin(Ties *ties, Slot *slot) {
+    size_t template = ties->planner->recipe->template;
+    const Slot *twin = twin_by_storage(ties, slot, template);
+    if (!twin && ties->configs[template].ties_embeddings)
+        TRY(twin_by_config(ties, slot, template, &twin));
+    if (twin && !twin->is_kept)
+        planner_refuse(ties->planner,
+                       (Mismatch){.heading = "The template ties these to another tensor, so they cannot be kept alone",
+                                  .slot = slot,
+                                  .advice = "Keep both, or choose a --template that stores them. --drop leaves the "
+                                            "tie as it is.",
+                                  .option = OPTION_DROP});
+    return NULL;
+}
+
 static Error *settle_model(Ties *ties) {
     Planner *planner = ties->planner;
     bool any_incomplete = false;
@@ -240,9 +256,11 @@ static Error *settle_model(Ties *ties) {
     survey(ties);
     FOR_EACH (each, ties->slots) {
         Slot *slot = *each;
-        if (slot->is_dropped || (slot->is_kept && slot->is_added) || !slot->exposed.entry->tensor)
+        if (slot->is_dropped || !slot->exposed.entry->tensor)
             continue;
-        if (!slot_is_complete(planner, slot))
+        if (slot->is_kept && slot->is_added)
+            TRY(check_kept_twin(ties, slot));
+        else if (!slot_is_complete(planner, slot))
             TRY(fill_slot(ties, slot));
         else if (ties->any_unties && !slot->is_added)
             ties->model->unties_embeddings |= is_stored_head(ties, slot);
