@@ -92,7 +92,8 @@ static void put_tensor(Key *key, const Tensor *tensor) {
     uint64_t facts[] = {tensor->dtype, tensor->rank, tensor->piece_count, (uintptr_t)tensor->grid};
     put(key, facts, sizeof facts);
     put(key, tensor->shape, index_size);
-    for (const Piece *piece = tensor->pieces; piece != tensor->pieces + tensor->piece_count; piece++) {
+    for (size_t i = 0; i < tensor->piece_count; i++) {
+        const Piece *piece = &tensor->pieces[i];
         uint64_t place[] = {(uintptr_t)piece->bytes, piece->offset, piece->flags};
         put(key, place, sizeof place);
         put(key, piece->box.start, index_size);
