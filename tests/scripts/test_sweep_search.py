@@ -362,12 +362,11 @@ def test_a_function_whose_result_would_be_misread_is_refused(view, returned, say
         avgfs.sweep(view, ["@last:1"], lambda _: returned)
 
 
-def test_an_evaluation_that_ignores_its_view_exports_nothing(view):
-    with pytest.raises(avgfs.Refused, match="load_into"):
-        avgfs.sweep(view, ["@last:1", "@last:2"], lambda _: 1.5, export="best")
-    assert "same score" in sweep("--min", "--export=best", "run", "--", "echo", "1.5", status=1).stderr
-    assert not Path("best").exists()
-    avgfs.sweep(view, ["@last:1", "@last:1@weights:ramp"], distance, export="best")
+def test_scores_that_are_all_alike_are_remarked_on_and_the_first_wins(view):
+    with pytest.warns(UserWarning, match="load_into"):
+        assert avgfs.sweep(view, ["@last:2", "@last:1"], lambda _: 1.5).winner.view == "@last:2"
+    assert "same score" in sweep("--min", "--export=best", "run", "--", "echo", "1.5").stderr
+    assert Path("best/README.md").exists()
 
 
 def test_a_quoted_command_a_source_as_baseline_and_a_file_as_export():

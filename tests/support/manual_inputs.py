@@ -30,7 +30,7 @@ with open("scored", "a") as log:
 if "--output_path" in sys.argv:
     with open(sys.argv[sys.argv.index("--output_path") + 1] + "/results_1.json", "w") as results:
         results.write('{"results": {"hellaswag": {"acc,none": 0.25, "acc_norm,none": 0.5}}}')
-print(f"acc=0.{len(open('scored').readlines()):04}")  # a sweep whose scores are all alike exports nothing
+print(f"acc=0.{len(open('scored').readlines()):04}")
 """
 # Examples are often alternatives, so a later mount at mnt replaces the earlier one.
 REMOUNTING_AVGFS = f"""#!/bin/sh

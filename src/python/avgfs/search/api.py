@@ -140,10 +140,7 @@ def sweep(
                 f"no candidate got a score; {ranking[0].view}: {ranking[0].error}"
             ) from function.first_exception
         if ranking.is_level():
-            doubt = "every view has the same score; does the function call load_into?"
-            if export:
-                raise Refusal(f"{doubt}\nNothing is exported. To keep one anyway, use its export().")
-            warnings.warn(doubt, stacklevel=2)
+            warnings.warn("every view has the same score; does the function call load_into?", stacklevel=2)
         if confirm:
             search.confirm(ranking, Function(views, confirm, "confirm"))
         if html:

@@ -150,8 +150,6 @@ class Sweep:
         elif ranking.winner:
             self.offer_export(ranking.winner)
             ranking.check_confirmed()
-            if args.export and ranking.is_level() and not args.follow:
-                raise Refusal("nothing is exported, since no view won; without --export, the last line keeps the first")
             if args.export:
                 if args.confirm or not self.has_exported:
                     self.export(ranking)
