@@ -37,7 +37,10 @@ unit: $(UNIT_PROGRAMS)
 loaders: all test-env
 	$(PYTEST) tests --numprocesses=auto --maxprocesses=8 --dist=loadfile $(PYTEST_ARGS)
 
-test: unit loaders
+# The compiler works while the loaders download.
+test:
+	@$(MAKE) --no-print-directory -j$$(($$(nproc) + 1)) test-env all $(UNIT_PROGRAMS)
+	@$(MAKE) --no-print-directory unit loaders
 
 layers: $(SOURCES:%.c=$(BUILD)/%.o)
 	@tests/layers src $(BUILD)/src
