@@ -82,6 +82,9 @@ def test_a_forked_child_reopens_the_same_sources(tmp_path):
         expected = view.get_tensor("norm.bias")
 
         def child_succeeds(work):
+            # The thread of the last call may still be ending, and Python warns of any at a fork.
+            while len(os.listdir("/proc/self/task")) > 1:
+                time.sleep(0.001)
             if not (child := os.fork()):
                 os._exit(0 if work() else 1)
             return os.waitpid(child, 0)[1] == 0
