@@ -22,6 +22,7 @@ def plan(*args):
 def test_a_saved_recipe_spells_out_the_defaults(tmp_path):
     options = plan(*write_files(tmp_path, STATES))["options"]
     usual = {"ints": "template", "missing": "error", "resized": "error", "non-finite": "error", "lora": "exact"}
+    usual |= {"unmatched": "error"}
     usual |= {"keep": [], "bare": False, "name": "averaged", "format": None, "dtype": None, "template": None}
     assert usual.items() <= options.items()
 

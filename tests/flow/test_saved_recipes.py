@@ -183,6 +183,14 @@ def test_a_recipe_of_version_1_still_opens(tmp_path, mount):
     assert_same(load(view), expected)
 
 
+def test_a_pattern_that_matched_nothing_in_version_1_still_opens_and_can_be_saved_again(run, tmp_path, mount, refused):
+    recipe = {"sources": [{"path": str(run)}], "options": {"keep": ["absent"], "drop": ["*.inv_freq"]}}
+    refused(write_json(tmp_path / "new.json", recipe), says="match nothing")
+    view = mount(write_json(tmp_path / "old.json", recipe | {"avgfs": 1}))
+    for shown in (view, mount(view / ".avgfs/recipe.json")):
+        assert_same(load(shown), average_states(STATES))
+
+
 def test_a_source_given_twice_is_reproduced_with_integers_too(tmp_path, mount):
     first, second = write_files(tmp_path, [{"w": torch.tensor([1.0 * n]), "n": torch.tensor(n)} for n in (1, 4)])
     view = mount("--ints=sum", first, first, second)

@@ -73,6 +73,8 @@ static void check_used(Planner *planner, OptionId option) {
 }
 
 void check_patterns(Planner *planner) {
+    if (planner->options->ignore_unmatched)
+        return;
     for (size_t i = 0; options_has(planner->options, OPTION_KEEP) && i < planner->plan->template->side_files.count; i++)
         planner_keeps_file(planner, "", planner->plan->template->side_files.items[i].path);
     check_used(planner, OPTION_KEEP);

@@ -9,6 +9,7 @@ static const struct {
     {1, OPTION_LORA, "factors"},
     {1, OPTION_NON_FINITE, "allow"},
     {1, OPTION_BESIDE_ROOT, "keep"},
+    {1, OPTION_UNMATCHED, "ignore"},
     /* Naming the template settles settings that differ. */
     {1, OPTION_TEMPLATE, "newest"},
 };

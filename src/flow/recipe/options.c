@@ -344,6 +344,8 @@ static const Row rows[OPTION_COUNT] = {
         parse_text, 0, "a pattern"},
     [OPTION_DROP] = {{"drop", "GLOB", "leave these tensors out", OPTION_REPEATS},
         parse_text, 0, "a pattern"},
+    [OPTION_UNMATCHED] = {{"unmatched", "error|ignore", "a keep or drop that matches nothing (default: error)", 0},
+        parse_second_choice, AT(ignore_unmatched), NULL},
     [OPTION_ROOT] = {{"root", "KEY", "a subtree that holds weights", OPTION_REPEATS},
         parse_text, 0, "a key"},
     [OPTION_BESIDE_ROOT] = {{"beside-root", "average|keep", "weights outside the default root (default: average)", 0},

@@ -27,6 +27,7 @@ typedef enum {
     OPTION_DEQUANTIZE,
     OPTION_KEEP,
     OPTION_DROP,
+    OPTION_UNMATCHED,
     OPTION_ROOT,
     OPTION_BESIDE_ROOT,
     OPTION_BARE,
@@ -163,7 +164,7 @@ typedef struct {
     Slices slices;
     int64_t tokenizer; /* a position or TEMPLATE_BASE */
     IntsMode ints;
-    bool missing_present, resized_present, keep_beside_root, bare, hide_train_state;
+    bool missing_present, resized_present, ignore_unmatched, keep_beside_root, bare, hide_train_state;
     bool allow_non_finite, dequantize;
     LoraMode lora;
     int64_t template; /* a position, TEMPLATE_NEWEST or TEMPLATE_BASE */
