@@ -28,7 +28,7 @@ def describe_machine():
 def main():
     rows = discover_rows()
     parser = argparse.ArgumentParser(
-        description="Sources take about 40 times --size on disk, and are kept for the next run.",
+        description="Sources take about 60 times --size on disk, and are kept for the next run.",
         epilog="rows: " + " ".join(rows),
     )
     parser.add_argument("patterns", nargs="*", default=["*"], metavar="ROW", help="a row, a group or a glob")
