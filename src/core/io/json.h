@@ -33,6 +33,15 @@ MUST_USE Error *json_set_member(Arena *arena, Span object, const char *key, cons
 /* The same without any member of that name. */
 MUST_USE Error *json_remove_member(Arena *arena, Span object, const char *key, Span *edited);
 
+/* Replaces several values of a text, from first to last. Start with text's arena, and rest as the whole original. */
+typedef struct {
+    Text text;
+    Span rest;
+} JsonEdit;
+/* Passes over a value that lies in rest. Its replacement is to be added to the text that is returned. */
+Text *json_edit_replace(JsonEdit *edit, Span value);
+Span json_edit_finish(JsonEdit *edit);
+
 MAKES_ERROR Error *json_syntax_error(Span text, const char *at);
 
 void json_quote(Text *text, const char *string);

@@ -221,3 +221,15 @@ void json_add_shape(Text *text, const uint64_t *shape, unsigned rank) {
         text_format(text, "%s%" PRIu64, axis ? "," : "", shape[axis]);
     text_add(text, "]");
 }
+
+Text *json_edit_replace(JsonEdit *edit, Span value) {
+    size_t before = (size_t)(value.start - edit->rest.start);
+    text_append(&edit->text, edit->rest.start, before);
+    edit->rest = (Span){value.start + value.length, edit->rest.length - before - value.length};
+    return &edit->text;
+}
+
+Span json_edit_finish(JsonEdit *edit) {
+    text_append(&edit->text, edit->rest.start, edit->rest.length);
+    return (Span){edit->text.data, edit->text.length};
+}

@@ -157,16 +157,15 @@ Error *card_add_files(View *view, Reading *reading) {
 }
 
 typedef struct {
-    Text *text;
-    const char **copied; /* how far the original has gone into text */
+    JsonEdit *json;
     unsigned depth;
 } Shortening;
 
 static Error *shorten_member(void *context, const char *key, Span value) {
     Shortening *shortening = context;
-    Arena *arena = shortening->text->arena;
+    Arena *arena = shortening->json->text.arena;
     if (*value.start == '{' && shortening->depth < DEEPEST_SETTING) {
-        Shortening inner = {shortening->text, shortening->copied, shortening->depth + 1};
+        Shortening inner = {shortening->json, shortening->depth + 1};
         return json_each_member(arena, value, shorten_member, &inner);
     }
     if (!string_starts(value.start, "\"/") || !string_matches(key, "*_path *_file *_dir *_checkpoint"))
@@ -174,19 +173,15 @@ static Error *shorten_member(void *context, const char *key, Span value) {
     const cJSON *string;
     TRY(json_parse(arena, value, &string));
     PortablePath path = portable_path(arena, path_absolute(arena, string->valuestring));
-    text_append(shortening->text, *shortening->copied, (size_t)(value.start - *shortening->copied));
-    json_quote(shortening->text, path.hub_id ? path.hub_id : path.name);
-    *shortening->copied = value.start + value.length;
+    json_quote(json_edit_replace(shortening->json, value), path.hub_id ? path.hub_id : path.name);
     return NULL;
 }
 
 Error *card_shorten_paths(Arena *arena, Span *settings) {
-    Text text = {.arena = arena};
-    const char *copied = settings->start;
-    if (!strstr(copied, "\"/"))
+    JsonEdit json = {{.arena = arena}, *settings};
+    if (!strstr(settings->start, "\"/"))
         return NULL;
-    TRY(json_each_member(arena, *settings, shorten_member, &(Shortening){&text, &copied, 0}));
-    text_append(&text, copied, (size_t)(settings->start + settings->length - copied));
-    *settings = (Span){text.data, text.length};
+    TRY(json_each_member(arena, *settings, shorten_member, &(Shortening){&json, 0}));
+    *settings = json_edit_finish(&json);
     return NULL;
 }

@@ -12,8 +12,7 @@ typedef struct {
     Arena *arena;
     const char *dtype; /* as JSON */
     unsigned depth;
-    Text *text;
-    const char **copied; /* how far the original has gone into text */
+    JsonEdit *json;
     bool has_dtype;
 } DTypeEdit;
 
@@ -21,9 +20,7 @@ typedef struct {
 static Error *edit_member(void *context, const char *key, Span value) {
     DTypeEdit *edit = context;
     if (string_matches(key, "dtype torch_dtype")) {
-        text_append(edit->text, *edit->copied, (size_t)(value.start - *edit->copied));
-        text_add(edit->text, edit->dtype);
-        *edit->copied = value.start + value.length;
+        text_add(json_edit_replace(edit->json, value), edit->dtype);
         edit->has_dtype = true;
     } else if (*value.start == '{' && edit->depth < DEEPEST_CONFIG && !string_equal(key, "quantization_config") &&
                string_matches(key, "*_config encoder decoder")) {
@@ -35,12 +32,10 @@ static Error *edit_member(void *context, const char *key, Span value) {
 }
 
 static Error *set_dtype(Arena *arena, const char *path, DType dtype, Span *config) {
-    Text text = {.arena = arena};
-    const char *copied = config->start;
-    DTypeEdit edit = {arena, arena_format(arena, "\"%s\"", dtype_info(dtype)->name), 0, &text, &copied, false};
+    JsonEdit json = {{.arena = arena}, *config};
+    DTypeEdit edit = {arena, arena_format(arena, "\"%s\"", dtype_info(dtype)->name), 0, &json, false};
     TRY(json_each_member(arena, *config, edit_member, &edit));
-    text_append(&text, copied, (size_t)(config->start + config->length - copied));
-    *config = (Span){text.data, text.length};
+    *config = json_edit_finish(&json);
     /* Other libraries pass a config's keys to a constructor, where a new one would fail. */
     Span model_type, class_name;
     TRY(json_find_member(arena, *config, "model_type", &model_type));
