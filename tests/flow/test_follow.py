@@ -29,13 +29,7 @@ def await_window(view, steps):
 
 
 def held_files(view):
-    links = []
-    for link in Path(f"/proc/{view.pid}/fd").iterdir():
-        try:
-            links.append(os.readlink(link))
-        except FileNotFoundError:
-            continue
-    return "\n".join(links)
+    return "\n".join(view.open_files())
 
 
 def test_latest_is_empty_until_the_window_fills_and_old_views_stand(tmp_path, mount):

@@ -1,9 +1,7 @@
 """A window costs what is in it, however long the run is."""
 
-import os
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -23,13 +21,7 @@ def trainer_run(folder, count, pattern="checkpoint-{}"):
 
 
 def held(view, folder):
-    links = []
-    for link in Path(f"/proc/{view.pid}/fd").iterdir():
-        try:
-            links.append(os.readlink(link))
-        except FileNotFoundError:
-            continue
-    return {link.removeprefix(f"{folder}/") for link in links if link.startswith(f"{folder}/")}
+    return {link.removeprefix(f"{folder}/") for link in view.open_files() if link.startswith(f"{folder}/")}
 
 
 def mark(view):

@@ -114,6 +114,16 @@ class Mount:
         lines = Path(f"/proc/{self.pid}/status").read_text().splitlines()
         return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field + ":"))
 
+    def open_files(self):
+        """What the daemon's descriptors lead to."""
+        links = []
+        for link in Path(f"/proc/{self.pid}/fd").iterdir():
+            try:
+                links.append(os.readlink(link))
+            except FileNotFoundError:
+                continue
+        return links
+
     def unmount(self):
         """Detaches lazily, so tensors that still map the view stay readable."""
         if self._watchdog.returncode is not None:
